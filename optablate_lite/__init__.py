@@ -1,0 +1,1 @@
+"""Optimal ablation for TransformerLens models."""
