@@ -1,0 +1,50 @@
+"""Standard errors, rank correlations and bootstrap intervals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+
+def standard_error(values: ArrayLike) -> float:
+    """The standard error of the mean of `values`; NaN for fewer than two."""
+    sample = np.asarray(values, dtype=np.float64)
+    if sample.size < 2:
+        return float("nan")
+    return float(sample.std(ddof=1) / np.sqrt(sample.size))
+
+
+def rank_correlation(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
+    """Spearman's correlation along `axis`: a float, or an array over the other axes, which broadcast.
+
+    Ties share their average rank. The result is NaN where either side is constant or holds a NaN.
+    """
+    from scipy.stats import rankdata  # Slow to import, and most commands never need it.
+
+    x, y = (rankdata(side, axis=axis) for side in (a, b))
+    x, y = x - x.mean(axis, keepdims=True), y - y.mean(axis, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        return (x * y).sum(axis) / np.sqrt((x * x).sum(axis) * (y * y).sum(axis))
+
+
+def bootstrap(
+    statistic: Callable[[Floats], ArrayLike], losses: ArrayLike, *, draws: int = 1000, seed: int = 0
+) -> tuple[Any, Any, Any]:
+    """A statistic of mean losses, and the two ends of its 95% percentile interval.
+
+    `losses` is [..., prompt], and `statistic` maps the means [...] to a float or an array, which is the form
+    of each of the three results. A draw resamples the prompts once for all leading axes, so that a
+    comparison between methods or components is paired.
+    """
+    sample = np.asarray(losses, dtype=np.float64)
+    if sample.size == 0 or not np.isfinite(sample).all():
+        raise ValueError("The bootstrap needs at least one prompt, and losses that are all finite.")
+    prompts = sample.shape[-1]
+    counts = np.random.default_rng(seed).multinomial(prompts, np.full(prompts, 1 / prompts), size=draws)
+    means = (counts @ sample.reshape(-1, prompts).T / prompts).reshape(draws, *sample.shape[:-1])
+    resampled = np.array([statistic(mean) for mean in means], dtype=np.float64)
+    low, high = np.percentile(resampled, [2.5, 97.5], axis=0)
+    return np.asarray(statistic(sample.mean(-1)), dtype=np.float64)[()], low, high

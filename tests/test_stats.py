@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from optablate_lite.stats import bootstrap, rank_correlation, standard_error
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+def test_standard_error_matches_a_closed_form_and_scipy(rng):
+    assert standard_error([1, 5]) == pytest.approx(2)
+    values = rng.exponential(size=37)
+    assert standard_error(values) == pytest.approx(stats.sem(values))
+
+
+@pytest.mark.filterwarnings("error")
+def test_undefined_statistics_are_nan_without_a_warning():
+    assert np.isnan(standard_error([3.0]))
+    assert np.isnan(rank_correlation([1, 1, 1], [1, 2, 3]))
+    assert np.isnan(rank_correlation([1, np.nan, 3], [1, 2, 3]))
+
+
+def test_rank_correlation_matches_the_closed_form():
+    # 1 - 6 Σd² / (n (n² - 1)), with Σd² = 4 and n = 5.
+    value = rank_correlation([1, 10, 100, 1e3, 1e4], [2, 1, 4, 3, 5])
+    assert isinstance(value, float)
+    assert value == pytest.approx(0.8)
+
+
+def test_rank_correlation_matches_scipy_with_ties_on_any_axis(rng):
+    a, b = rng.integers(5, size=(2, 4, 30))
+    expected = [stats.spearmanr(x, y).statistic for x, y in zip(a, b, strict=True)]
+    assert rank_correlation(a, b) == pytest.approx(expected)
+    assert rank_correlation(a.T, b.T, axis=0) == pytest.approx(expected)
+    assert rank_correlation(a, b[0]) == pytest.approx([stats.spearmanr(x, b[0]).statistic for x in a])
+
+
+def test_bootstrap_of_a_proportion_gives_the_binomial_quantiles():
+    value, low, high = bootstrap(float, [1] * 30 + [0] * 70, draws=10_000)
+    assert all(isinstance(number, float) for number in (value, low, high))
+    assert value == pytest.approx(0.3)
+    assert [low, high] == pytest.approx(stats.binom.ppf([0.025, 0.975], 100, 0.3) / 100, abs=0.0101)
+
+
+def test_bootstrap_covers_the_true_mean_95_times_in_100(rng):
+    losses = rng.normal(3, size=(40, 50, 200))
+    value, low, high = bootstrap(lambda means: means, losses)
+    assert value == pytest.approx(losses.mean(-1))
+    assert ((low < 3) & (high > 3)).mean() == pytest.approx(0.95, abs=0.02)
+
+
+def test_bootstrap_is_paired(rng):
+    losses = rng.exponential(size=50)
+    assert bootstrap(lambda means: means[0] / means[1], [losses, 4 * losses]) == pytest.approx([0.25] * 3)
+
+
+def test_bootstrap_depends_on_its_seed_alone(rng):
+    losses = rng.normal(size=20)
+    assert bootstrap(float, losses) == bootstrap(float, losses) != bootstrap(float, losses, seed=1)
+
+
+@pytest.mark.parametrize("losses", [[], [1, np.nan], [1, np.inf]])
+def test_bootstrap_refuses_losses_without_a_mean(losses):
+    with pytest.raises(ValueError, match="finite"):
+        bootstrap(float, losses)
