@@ -1,0 +1,1 @@
+"""The six ablation methods, and the sweep over components."""

@@ -1,0 +1,35 @@
+"""How far an ablated model's prediction is from the full model's."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.tasks.task import Prompt
+
+LogProbs = Float[Tensor, "prompt vocab"]
+# loss(full, ablated), or loss(full, ablated, prompts): one number a prompt, from log-probabilities.
+Loss = Callable[..., Tensor]
+
+
+def kl_divergence(full: LogProbs, ablated: LogProbs) -> Float[Tensor, " prompt"]:
+    """KL(full ‖ ablated) in nats for each prompt, from log-probabilities."""
+    p = full.exp()
+    # q - p sums to zero, but adding it cancels the rounding error of normalising, which would swamp small gaps.
+    return torch.addcmul(ablated.exp() - p, p, full - ablated).sum(-1)
+
+
+def loss_gap(loss: Loss, full: LogProbs, ablated: LogProbs, prompts: Sequence[Prompt]) -> Float[Tensor, " prompt"]:
+    """The ablated model's loss minus the full model's, for each prompt."""
+    if loss is kl_divergence:
+        gap = kl_divergence(full, ablated)
+    else:
+        extra = {"prompts": prompts} if "prompts" in inspect.signature(loss).parameters else {}
+        gap = loss(full, ablated, **extra) - loss(full, full, **extra)
+        if not isinstance(gap, Tensor) or gap.shape != (len(prompts),):
+            raise ValueError("The loss must return a tensor with one number for each prompt.")
+    if not (finite := gap.isfinite()).all():
+        raise ValueError(f"The loss is NaN or infinite on the prompt {prompts[int(finite.int().argmin())].text!r}.")
+    return gap

@@ -1,0 +1,1 @@
+"""Run any span of a TransformerLens model fast, with values replaced."""

@@ -1,0 +1,71 @@
+"""Prompts of mixed length, packed so that nothing is computed twice and padding is never computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+Tokens = tuple[int, ...]
+
+# Enough rows for matrix products to run at full speed, and few enough that logits stay small.
+MAX_TOKENS = 1536
+MAX_PROMPTS = 128
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One *row* for each distinct prefix of some prompts.
+
+    A causal model's activations at a token depend only on the prefix that ends there, so prompts that
+    open alike share rows. Activations are `[row, width]`; only attention looks at the padded grid.
+    """
+
+    tokens: Int[Tensor, " row"]
+    positions: Int[Tensor, " row"]
+    cells: Int[Tensor, " row"]  # where in the flattened grid each row first appears
+    grid: Int[Tensor, "prompt pos"]  # the row at each position; past its end, a prompt repeats its last
+    real: Bool[Tensor, "prompt pos"]  # False on that padding
+
+    @property
+    def last(self) -> Int[Tensor, " prompt"]:
+        return self.grid[:, -1]
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """`[row, ...]` as `[prompt, pos, ...]`."""
+        return rows.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape)
+
+
+def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens] | None = None) -> Batch:
+    """Pack prompts into rows. With `keys`, prompts share a row only while their keys agree as well."""
+    width = max(map(len, prompts))
+    seen: dict[tuple[int, int, int], int] = {}
+    rows, grid = [], []
+    for index, (prompt, key) in enumerate(zip(prompts, keys or prompts, strict=True)):
+        row, path = -1, []
+        for position, token in enumerate(prompt):
+            row = seen.setdefault((row, token, key[position]), len(seen))
+            if row == len(rows):
+                rows.append((token, position, index * width + position))
+            path.append(row)
+        grid.append(path + [row] * (width - len(path)))
+    tokens, positions, cells = torch.tensor(rows, device=device).T.contiguous()
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    real = torch.arange(width, device=device) < lengths[:, None]
+    return Batch(tokens, positions, cells, torch.tensor(grid, device=device), real)
+
+
+def batch_indices(prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+    """Split prompts into batches of bounded size, with prompts that open alike together."""
+    chosen: list[int] = []
+    width = 0
+    for index in sorted(range(len(prompts)), key=prompts.__getitem__):
+        length = len(prompts[index])
+        if len(chosen) == MAX_PROMPTS or (chosen and max(width, length) * (len(chosen) + 1) > MAX_TOKENS):
+            yield chosen
+            chosen, width = [], 0
+        chosen.append(index)
+        width = max(width, length)
+    if chosen:
+        yield chosen

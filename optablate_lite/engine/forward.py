@@ -1,0 +1,128 @@
+"""The forward pass, a block at a time, on packed rows."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from optablate_lite.engine.activations import ACTIVATIONS
+from optablate_lite.engine.batch import Batch
+from optablate_lite.engine.components import Component
+from optablate_lite.engine.weights import Model, read_weights
+
+Stream = Float[Tensor, "row d_model"]
+Final = Float[Tensor, "prompt d_model"]  # the last residual stream, at each prompt's last token
+
+
+@dataclass(frozen=True)
+class BlockState:
+    """What one block computed."""
+
+    z: Float[Tensor, "row head d_head"]
+    mid: Stream  # after attention
+    mlp: Stream  # the MLP's output
+    post: Stream  # after the block
+
+    def value(self, component: Component) -> Float[Tensor, "row width"]:
+        return self.mlp if component.head is None else self.z[:, component.head]
+
+
+class Engine:
+    """A GPT-2, GPT-NeoX or Llama-style transformer in fp32, with no hooks and no weight gradients."""
+
+    def __init__(self, model: Model) -> None:
+        cfg = model.cfg
+        self.weights = read_weights(model)
+        self.device = self.weights.embed.device
+        self.name: str = cfg.model_name
+        self.n_layers: int = cfg.n_layers
+        self.n_heads: int = cfg.n_heads
+        self.d_head: int = cfg.d_head
+        self.d_model: int = cfg.d_model
+        self.d_vocab: int = len(self.weights.unembed.bias)
+        self._eps: float = cfg.eps
+        self._parallel: bool = cfg.parallel_attn_mlp
+        self._activation = ACTIVATIONS[cfg.act_fn]
+        self._frequencies = None
+        if cfg.positional_embedding_type == "rotary":
+            turned = cfg.rotary_dim or cfg.d_head
+            self._frequencies = cfg.rotary_base ** -(torch.arange(0, turned, 2, device=self.device) / turned)
+
+    def width(self, component: Component) -> int:
+        return self.d_model if component.head is None else self.d_head
+
+    def embed(self, batch: Batch) -> Stream:
+        stream = self.weights.embed[batch.tokens]
+        return stream if self.weights.pos_embed is None else stream + self.weights.pos_embed[batch.positions]
+
+    def block(self, layer: int, stream: Stream, batch: Batch, last_only: bool = False) -> BlockState:
+        """Run one block; with `last_only`, the result has one row a prompt, for its last token."""
+        z = self._attend(layer, stream, batch, last_only)
+        if last_only:
+            stream = stream[batch.last]
+        mid = self.weights.blocks[layer].attn_out(z.flatten(1)).add_(stream)
+        mlp = self.mlp(layer, stream if self._parallel else mid)
+        return BlockState(z, mid, mlp, mid + mlp)
+
+    def mlp(self, layer: int, stream: Stream) -> Stream:
+        block, x = self.weights.blocks[layer], self._norm(stream)
+        if block.mlp_gate is None:
+            return block.mlp_out(self._activation(block.mlp_in(x)))
+        return block.mlp_out(self._activation(block.mlp_gate(x)) * block.mlp_in(x))
+
+    def run_from(self, layer: int, stream: Stream, batch: Batch) -> Final:
+        """Run blocks `layer` to the last on the stream that enters `layer`."""
+        if layer == self.n_layers:
+            return stream[batch.last]
+        for later in range(layer, self.n_layers):
+            stream = self.block(later, stream, batch, last_only=later == self.n_layers - 1).post
+        return stream
+
+    def run_replaced(
+        self, component: Component, value: Float[Tensor, "row width"], clean: BlockState, batch: Batch
+    ) -> Final:
+        """The rest of the run, had `component` taken `value` at every position but the first."""
+        layer, head = component.layer, component.head
+        last_block = layer == self.n_layers - 1
+        rows = batch.last if last_block else slice(None)
+        change = ((value - clean.value(component)) * (batch.positions > 0)[:, None])[rows]
+        if head is not None:
+            change = change @ self.weights.blocks[layer].attn_out.weight.chunk(self.n_heads)[head]
+        if head is None or self._parallel:
+            stream = clean.post[rows] + change
+        else:
+            stream = clean.mid[rows] + change
+            stream = stream + self.mlp(layer, stream)
+        return stream if last_block else self.run_from(layer + 1, stream, batch)
+
+    def log_probs(self, final: Final) -> Float[Tensor, "prompt vocab"]:
+        return self.weights.unembed(self._norm(final)).log_softmax(-1)
+
+    def _norm(self, stream: Stream) -> Stream:
+        norm = functional.rms_norm if self.weights.rms else functional.layer_norm
+        return norm(stream, (self.d_model,), eps=self._eps)
+
+    def _attend(
+        self, layer: int, stream: Stream, batch: Batch, last_only: bool
+    ) -> Float[Tensor, "row head d_head"]:
+        block, x = self.weights.blocks[layer], self._norm(stream)
+        rows = batch.last if last_only else slice(None)
+        heads = (-1, self.d_head)
+        q = self._rotate(block.query(x[rows]).unflatten(1, heads), batch.positions[rows])
+        k, v = batch.padded(block.key_value(x)).unflatten(2, heads).transpose(1, 2).chunk(2, dim=1)
+        k = self._rotate(k.permute(2, 0, 1, 3), torch.arange(k.shape[2], device=self.device)).permute(1, 2, 0, 3)
+        if last_only:
+            return functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])[:, :, 0]
+        z = functional.scaled_dot_product_attention(batch.padded(q).transpose(1, 2), k, v, is_causal=True)
+        return z.transpose(1, 2).flatten(0, 1).index_select(0, batch.cells)
+
+    def _rotate(self, x: Float[Tensor, "pos ... d_head"], positions: Tensor) -> Float[Tensor, "pos ... d_head"]:
+        if self._frequencies is None:
+            return x
+        half = len(self._frequencies)
+        angles = torch.outer(positions.float(), self._frequencies).view(-1, *[1] * (x.ndim - 2), half)
+        cos, sin = angles.cos(), angles.sin()
+        a, b, rest = x.split([half, half, self.d_head - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

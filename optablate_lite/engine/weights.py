@@ -1,0 +1,94 @@
+"""A TransformerLens model's weights in one canonical form, whether or not it is in compatibility mode.
+
+Norm scales are folded into the next matrix, value biases into b_O, and (under layer norm) everything
+written to the residual stream is centred. The model's own tensors are never changed.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+# A TransformerLens `TransformerBridge`, whose attributes are resolved at run time.
+Model = Any
+
+
+@dataclass(frozen=True)
+class Affine:
+    weight: Float[Tensor, "d_in d_out"]
+    bias: Float[Tensor, " d_out"]
+
+    def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
+        return torch.addmm(self.bias, x, self.weight)
+
+
+@dataclass(frozen=True)
+class Block:
+    query: Affine
+    key_value: Affine
+    attn_out: Affine
+    mlp_in: Affine
+    mlp_gate: Affine | None
+    mlp_out: Affine
+    value_bias: Float[Tensor, "head d_head"]  # the model's `hook_z` minus our z
+
+
+@dataclass(frozen=True)
+class Weights:
+    embed: Float[Tensor, "vocab d_model"]
+    pos_embed: Float[Tensor, "pos d_model"] | None
+    blocks: tuple[Block, ...]
+    unembed: Affine
+    rms: bool
+
+    def fingerprint(self) -> str:
+        """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
+        maps = [part for b in self.blocks for part in (b.query, b.key_value, b.attn_out, b.mlp_in, b.mlp_out)]
+        matrices = [self.embed, *(part.weight for part in maps)]
+        peaks = [(list(m.shape), m[:: max(1, len(m) // 24)].argmax(1).tolist()) for m in matrices]
+        return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
+
+
+def read_weights(model: Model) -> Weights:
+    """Raises KeyError if the model lacks a part of the standard transformer."""
+    given = {name: tensor.detach().float() for name, tensor in model.tl_parameters().items()}
+    rms = model.cfg.normalization_type.startswith("RMS")
+
+    def reader(norm: str, weight: Tensor, bias: Tensor | None) -> Affine:
+        bias = weight.new_zeros(weight.shape[1]) if bias is None else bias.flatten()
+        if (shift := given.get(f"{norm}.b")) is not None:
+            bias = bias + shift @ weight
+        if (scale := given.get(f"{norm}.w")) is not None:
+            weight = scale[:, None] * weight
+        return Affine((weight if rms else weight - weight.mean(0)).contiguous(), bias)
+
+    def written(tensor: Tensor) -> Tensor:
+        return (tensor if rms else tensor - tensor.mean(-1, keepdim=True)).contiguous()
+
+    def block(at: str) -> Block:
+        q, k, v = (
+            reader(f"{at}.ln1", given[f"{at}.attn.W_{x}"].transpose(0, 1).flatten(1), given[f"{at}.attn.b_{x}"])
+            for x in "QKV"
+        )
+        w_o = given[f"{at}.attn.W_O"].flatten(0, 1)
+        gate = given.get(f"{at}.mlp.W_gate")
+        return Block(
+            query=q,
+            key_value=Affine(torch.cat([k.weight, v.weight], 1), torch.cat([k.bias, torch.zeros_like(v.bias)])),
+            attn_out=Affine(written(w_o), written(given[f"{at}.attn.b_O"] + v.bias @ w_o)),
+            mlp_in=reader(f"{at}.ln2", given[f"{at}.mlp.W_in"], given[f"{at}.mlp.b_in"]),
+            mlp_gate=None if gate is None else reader(f"{at}.ln2", gate, given.get(f"{at}.mlp.b_gate")),
+            mlp_out=Affine(written(given[f"{at}.mlp.W_out"]), written(given[f"{at}.mlp.b_out"])),
+            value_bias=v.bias.view(model.cfg.n_heads, -1),
+        )
+
+    return Weights(
+        embed=written(given["embed.W_E"]),
+        pos_embed=written(given["pos_embed.W_pos"]) if "pos_embed.W_pos" in given else None,
+        blocks=tuple(block(f"blocks.{layer}") for layer in range(model.cfg.n_layers)),
+        unembed=reader("ln_final", given["unembed.W_U"], given["unembed.b_U"]),
+        rms=rms,
+    )

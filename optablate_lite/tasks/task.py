@@ -1,0 +1,157 @@
+"""A subtask: prompts to fit on, to choose on and to report on."""
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.weights import Model
+
+MIN_PROMPTS = 5
+TEST_SHARE = 0.25
+VALIDATION_SHARE = 0.2  # of what is not for testing
+
+# Where a prompt came from (for messages), its text, and its counterfactual's.
+Row = tuple[str, str, str | None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's text and tokens, and its counterfactual's tokens. IOI also gives the right and wrong token."""
+
+    text: str
+    tokens: Tokens
+    counterfactual: Tokens | None = None
+    answer: int | None = None
+    distractor: int | None = None
+
+
+def stable_hash(*parts: object) -> int:
+    """A 63-bit hash that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+class Encoder:
+    """A model's tokeniser, made to start every prompt with exactly one BOS token."""
+
+    def __init__(self, model: Model) -> None:
+        self.tokenizer, self.context, self.device = model.tokenizer, model.cfg.n_ctx, model.cfg.device
+        if self.tokenizer is None:
+            raise ValueError("The model has no tokeniser, so it cannot read prompts.")
+        bos = self.tokenizer.bos_token_id
+        self.bos: int = self.tokenizer.eos_token_id if bos is None else bos
+        if self.bos is None:
+            raise ValueError("The model's tokeniser has neither a BOS nor an EOS token to start prompts with.")
+
+    def __call__(self, text: str, where: str = "The prompt") -> Tokens:
+        if not isinstance(text, str):
+            raise ValueError(f"{where}: expected text, not {text!r}.")
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        start = next((index for index, token in enumerate(tokens) if token != self.bos), None)
+        if start is None or text.isspace():
+            raise ValueError(f"{where} is empty.")
+        if (length := len(tokens) - start + 1) > self.context:
+            raise ValueError(f"{where} has {length} tokens with BOS, and the model's context is {self.context}.")
+        return (self.bos, *tokens[start:])
+
+    def pieces(self, tokens: Tokens) -> list[str]:
+        return [self.tokenizer.decode([token]) for token in tokens[1:]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Training, validation and test prompts. Make one with `ioi`, or with `Task.from_prompts`."""
+
+    name: str
+    train: Sequence[Prompt] = field(repr=False)
+    validation: Sequence[Prompt] = field(repr=False)
+    test: Sequence[Prompt] = field(repr=False)
+    encoder: Encoder = field(repr=False)
+    # The user chose the test prompts, so no budget trims them, and means are over all the others.
+    given_test: bool = field(default=False, repr=False)
+
+    def tokenize(self, text: str) -> Int[Tensor, "1 pos"]:
+        """Tokens of one prompt, after exactly one BOS, as constants and hooks expect them."""
+        return torch.tensor([self.encoder(text)], device=self.encoder.device)
+
+    @classmethod
+    def from_prompts(
+        cls,
+        model: Model,
+        prompts: Iterable[str],
+        counterfactuals: Iterable[str] | None = None,
+        *,
+        test_prompts: Iterable[str] | None = None,
+        test_counterfactuals: Iterable[str] | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Your own prompts. Without `test_prompts`, a quarter are held out, with repeats kept on one side."""
+        if test_prompts is None and test_counterfactuals is not None:
+            raise ValueError("test_counterfactuals need test_prompts.")
+        test = None if test_prompts is None else _rows("test_prompts", test_prompts, test_counterfactuals)
+        return cls._from_rows(model, "prompts", _rows("prompts", prompts, counterfactuals), test, seed)
+
+    @classmethod
+    def _from_rows(cls, model: Model, source: str, rows: list[Row], test_rows: list[Row] | None, seed: int) -> Self:
+        encoder = Encoder(model)
+        prompts = _encode(encoder, rows)
+        # Order by a hash of the tokens: it shuffles, keeps repeats together, and ignores the given order.
+        prompts.sort(key=lambda prompt: (stable_hash(seed, prompt.tokens), prompt.counterfactual or ()))
+        if test_rows is not None:
+            test = _encode(encoder, test_rows)
+        elif (distinct := len({prompt.tokens for prompt in prompts})) < MIN_PROMPTS:
+            raise ValueError(
+                f"{source}: {distinct} distinct prompts are too few to split into training, validation and "
+                f"test. Give at least {MIN_PROMPTS}, or give the test prompts separately."
+            )
+        else:
+            prompts, test = _hold_out(prompts, max(2, round(TEST_SHARE * distinct)))
+        train, validation = _hold_out(prompts, round(VALIDATION_SHARE * len({p.tokens for p in prompts})))
+        if spaced := [where for where, text, _ in rows + (test_rows or []) if text.endswith(" ")]:
+            warnings.warn(
+                f"{len(spaced)} prompt(s) end in a space (first: {spaced[0]}). They are kept as they are, but "
+                "the space changes the last token, and so what the model predicts.",
+                stacklevel=3,
+            )
+        return cls("prompts", train, validation, test, encoder, given_test=test_rows is not None)
+
+
+def _rows(name: str, prompts: Iterable[str], counterfactuals: Iterable[str] | None) -> list[Row]:
+    if isinstance(prompts, str) or isinstance(counterfactuals, str):
+        raise ValueError(f"Give {name} and their counterfactuals as lists of strings, not as one string.")
+    texts = list(prompts)
+    twins: Sequence[str | None] = [None] * len(texts) if counterfactuals is None else list(counterfactuals)
+    if not texts:
+        raise ValueError(f"There are no {name}. Give at least {MIN_PROMPTS} to split, or one and a test prompt.")
+    if len(twins) != len(texts):
+        raise ValueError(f"There are {len(texts)} {name} but {len(twins)} counterfactuals.")
+    return [(f"{name}, row {i}", text, twin) for i, (text, twin) in enumerate(zip(texts, twins, strict=True), 1)]
+
+
+def _encode(encoder: Encoder, rows: list[Row]) -> list[Prompt]:
+    paired = any(twin is not None for _, _, twin in rows)
+    prompts = []
+    for where, text, twin in rows:
+        tokens = encoder(text, f"{where}: the prompt")
+        if paired and twin is None:
+            raise ValueError(f"{where}: the counterfactual is missing. Give one for every prompt, or for none.")
+        other = None if twin is None else encoder(twin, f"{where}: the counterfactual")
+        if other is not None and len(other) != len(tokens):
+            raise ValueError(
+                f"{where}: the prompt has {len(tokens) - 1} tokens, {encoder.pieces(tokens)}, but its "
+                f"counterfactual has {len(other) - 1}, {encoder.pieces(other)}. They must be equally long."
+            )
+        prompts.append(Prompt(text, tokens, other))
+    return prompts
+
+
+def _hold_out(prompts: list[Prompt], count: int) -> tuple[list[Prompt], list[Prompt]]:
+    """The rest, and every copy of the first `count` distinct prompts."""
+    held = set(list(dict.fromkeys(prompt.tokens for prompt in prompts))[:count])
+    return [p for p in prompts if p.tokens not in held], [p for p in prompts if p.tokens in held]
