@@ -1,0 +1,69 @@
+# make book                 execute every chapter, and build the book in _build/html
+# make test                 lint, unit tests, then the book
+# make chapter ONLY="01 03" execute the chapters whose names start so, and rebuild with the others as they were
+# make html                 rebuild without executing anything, after a change to a .md page or the theme
+# make bench                measure speed and memory
+# make format               format the code and the chapters
+
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+# Chapters execute in a copy of the book, so that the committed notebooks never hold outputs.
+STAGE := _build/stage
+CHAPTERS := $(sort $(wildcard book/*.ipynb))
+CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
+
+.PHONY: book test lint unit chapter html bench format stage
+.NOTPARALLEL:
+
+book: $(VENV)
+	rm -rf $(STAGE)
+	$(MAKE) chapter CHOSEN="$(CHAPTERS)"
+
+test: lint unit book
+
+lint: $(VENV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: $(VENV)
+	$(BIN)/pytest
+
+chapter: $(VENV) stage
+	$(if $(CHOSEN),,$(error No chapter chosen. Give the start of its name, as in: make chapter ONLY=01))
+	cp $(CHOSEN) $(STAGE)/book/
+	$(BIN)/pytest --nbmake --overwrite --nbmake-timeout=900 --durations=0 $(CHOSEN:%=$(STAGE)/%)
+	$(MAKE) html
+
+html: $(VENV) stage $(CHAPTERS:%=$(STAGE)/%)
+	rm -rf _build/html _build/.doctrees
+	$(BIN)/jupyter-book build $(STAGE) --path-output . -W -n --keep-going --all
+
+bench: $(VENV)
+	$(BIN)/pytest tests/benchmarks -s
+
+format: $(VENV)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+stage:
+	rm -rf $(STAGE)/book/*/
+	mkdir -p $(STAGE)/book
+	cp -R $(filter-out $(CHAPTERS),$(wildcard book/*)) $(STAGE)/book/
+	ln -sfn ../../data $(STAGE)/data
+	cp _toc.yml $(STAGE)/
+	sed 's/execute_notebooks: force/execute_notebooks: "off"/' _config.yml > $(STAGE)/_config.yml
+
+# A chapter that has never been executed is shown without outputs.
+$(STAGE)/book/%.ipynb: | stage
+	cp book/$*.ipynb $@
+
+$(VENV): requirements.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@

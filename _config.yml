@@ -1,0 +1,33 @@
+title: Optimal ablation
+author: The optablate-lite authors
+copyright: "2026"
+only_build_toc_files: true
+exclude_patterns: [_build, .venv, data]
+
+execute:
+  # The Makefile executes the chapters under nbmake instead, and turns this off in its copy.
+  execute_notebooks: force
+  timeout: 900
+  stderr_output: remove
+
+parse:
+  myst_enable_extensions: [dollarmath]
+
+repository:
+  url: ""
+  branch: main
+
+sphinx:
+  extra_extensions: [sphinx-mathjax-offline]
+  recursive_update: true
+  config:
+    html_static_path: [book/_static]
+    html_css_files: [book.css]
+    html_theme_options:
+      navbar_persistent: []
+    myst_heading_anchors: 3
+    # Sentences that a cell writes get maths and tables, like the rest of the prose.
+    nb_render_markdown_format: myst
+    nb_merge_streams: true
+    # Live widgets need a kernel, and their scripts would come from another host.
+    nb_ipywidgets_js: {}

@@ -1,0 +1,15 @@
+format: jb-book
+root: book/intro
+parts:
+  - caption: Importance
+    chapters:
+      - file: book/01_loss_gap
+      - file: book/02_six_ablations
+      - file: book/03_optimal_ablation
+      - file: book/04_table_1
+  - caption: Reference
+    chapters:
+      - file: book/reference/python
+      - file: book/reference/command_line
+      - file: book/reference/formats
+      - file: book/reference/performance
