@@ -1,0 +1,3 @@
+from optablate_lite.cli import main
+
+main()

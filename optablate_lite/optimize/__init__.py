@@ -1,0 +1,1 @@
+"""The training loop for constants, and the fast start."""

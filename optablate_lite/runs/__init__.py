@@ -1,0 +1,1 @@
+"""Run folders: budgets, units of work, resuming, and the manifest."""

@@ -1,0 +1,139 @@
+"""Runs a job's stages, in a folder that can be resumed or in memory."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from optablate_lite.runs import files
+from optablate_lite.runs.files import Arrays, Manifest, Run
+from optablate_lite.runs.provenance import provenance
+from optablate_lite.runs.units import Cost, InlineExecutor, Output, SavedCheckpoint, Tensors, Unit, execute
+
+_UNITS, _LOCK = "units", ".lock"
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+# What fixes a run's numbers. The rest of the manifest only describes it.
+_IDENTITY = ("job", "model", "data", "seed", "budget", "options", "samples")
+
+Results = tuple[dict[str, pd.DataFrame], dict[str, Arrays]]
+
+
+@dataclass
+class Runner:
+    folder: Path | None
+    device: torch.device
+    progress: bool
+    costs: dict[str, dict[str, Cost]] = field(default_factory=dict)
+
+    def stage(self, stage: str, units: Mapping[str, Unit]) -> dict[str, Tensors]:
+        """The outputs of independent units, computing only those that the folder lacks."""
+        paths = {name: self._path(stage, name) for name in units}
+        done = {name: Output.load(path, self.device) for name, path in paths.items() if path and path.exists()}
+        hidden = not self.progress or not units
+        with tqdm(desc=stage, total=len(units), initial=len(done), disable=hidden, bar_format=_BAR) as bar:
+
+            def report(share: float) -> None:
+                bar.update(min(len(done) + share, len(units)) - bar.n)
+
+            def compute(name: str) -> Output:
+                checkpoint = SavedCheckpoint(self._path(stage, f"{name}.checkpoint"), self.device, report)
+                return Output(units[name](checkpoint), checkpoint.cost())
+
+            missing = {name: partial(compute, name) for name in units if name not in done}
+            for name, output in execute(missing, InlineExecutor()):
+                done[name] = output
+                if path := paths[name]:
+                    output.save(path)
+                    path.with_suffix(".checkpoint.safetensors").unlink(missing_ok=True)
+                report(0)
+        self.costs.setdefault(stage, {}).update({name: done[name].cost for name in units})
+        return {name: done[name].tensors for name in units}
+
+    def spent(self) -> dict[str, Any]:
+        """The manifest's record of compute time, and of the commits that did the work."""
+        stages = {
+            stage: {key: round(sum(getattr(c, key) for c in costs.values()), 1) for key in ("seconds", "cpu_seconds")}
+            for stage, costs in self.costs.items()
+            if costs
+        }
+        commits = (cost.git_commit for costs in self.costs.values() for cost in costs.values())
+        totals = {key: round(sum(stage[key] for stage in stages.values()), 1) for key in ("seconds", "cpu_seconds")}
+        return totals | {"stages": stages, "git_commits": list(dict.fromkeys(filter(None, commits)))}
+
+    def _path(self, stage: str, name: str) -> Path | None:
+        return self.folder and self.folder / _UNITS / f"{stage}.{name}.safetensors"
+
+
+def run_job(
+    settings: Manifest, work: Callable[[Runner], Results], out: str | Path | None, device: torch.device, progress: bool
+) -> Run:
+    """Do whatever `out` still lacks of the job that `settings` describes, and return the finished run."""
+    manifest = {"format_version": files.FORMAT_VERSION, "complete": False} | settings | provenance(device)
+    manifest = json.loads(json.dumps(manifest))
+    folder = None if out is None else Path(out)
+
+    def finish() -> Run:
+        runner = Runner(folder, device, progress)
+        tables, arrays = work(runner)
+        names = [f"{name}.csv" for name in tables] + [f"{name}.safetensors" for name in arrays]
+        return Run(manifest | {"complete": True, "compute": runner.spent(), "files": names}, tables, arrays)
+
+    if folder is None:
+        return finish()
+    with _claimed(folder, manifest):
+        if not _is_complete(folder, manifest):
+            files.write_manifest(folder, manifest)
+            (folder / _UNITS).mkdir(exist_ok=True)
+            files.write_run(folder, finish())
+        shutil.rmtree(folder / _UNITS, ignore_errors=True)
+    (folder / _LOCK).unlink(missing_ok=True)
+    return files.read_run(folder)
+
+
+@contextmanager
+def _claimed(folder: Path, manifest: Manifest) -> Iterator[None]:
+    _is_complete(folder, manifest)  # refuses before a lock file is left in someone else's folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+    except Timeout as error:
+        raise ValueError(f"Another process is writing to {folder}.") from error
+    except OSError as error:
+        raise ValueError(f"Cannot write to {folder}: {error.strerror}.") from error
+    with lock:
+        yield
+
+
+def _is_complete(folder: Path, manifest: Manifest) -> bool:
+    """Whether `folder` holds this run, finished. Refuses a folder that holds anything but this run."""
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file. Choose a new or empty folder.")
+    held = sorted({path.name for path in folder.glob("*")} - {_LOCK, files.MANIFEST + files.PARTIAL})
+    if not held:
+        return False
+    if files.MANIFEST not in held:
+        raise ValueError(f"{folder} holds other files, such as {held[0]}. Choose a new or empty folder.")
+    found = files.read_manifest(folder)
+    if differing := [name for key in _IDENTITY for name in _differences(key, found.get(key), manifest[key])]:
+        raise ValueError(
+            f"{folder} holds a run with other settings ({', '.join(differing[:4])}). Nothing was changed; "
+            "choose another folder."
+        )
+    return bool(found["complete"])
+
+
+def _differences(name: str, found: object, wanted: object) -> Iterator[str]:
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        for key in found | wanted:
+            yield from _differences(f"{name}.{key}", found.get(key), wanted.get(key))
+    elif found != wanted and name != "model.name":  # the fingerprint identifies a model
+        yield name

@@ -1,0 +1,89 @@
+"""Units of work: each is computed once, saved whole, and found again after an interruption."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future, as_completed
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.runs.files import write_atomically
+from optablate_lite.runs.provenance import git_commit
+
+CHECKPOINT_SECONDS = 60.0
+
+Tensors = dict[str, Tensor]
+Unit = Callable[[Checkpoint], Tensors]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    git_commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    tensors: Tensors
+    cost: Cost
+
+    def save(self, path: Path) -> None:
+        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        write_atomically(path, safetensors.torch.save(tensors, {"cost": json.dumps(asdict(self.cost))}))
+
+    @classmethod
+    def load(cls, path: Path, device: torch.device) -> Self:
+        with safetensors.safe_open(path, "pt", str(device)) as file:
+            names = file.keys()
+            return cls({name: file.get_tensor(name) for name in names}, Cost(**json.loads(file.metadata()["cost"])))
+
+
+class SavedCheckpoint(Checkpoint):
+    """A checkpoint that times its unit, reports its progress and, given a path, is saved now and then."""
+
+    def __init__(self, path: Path | None, device: torch.device, report: Callable[[float], None]) -> None:
+        saved = Output.load(path, device) if path and path.exists() else Output({}, Cost())
+        super().__init__(saved.tensors)
+        self._path, self._report, self._before = path, report, saved.cost
+        self._start = self._saved = time.monotonic()
+        self._cpu_start = time.process_time()
+
+    def cost(self) -> Cost:
+        return Cost(
+            self._before.seconds + time.monotonic() - self._start,
+            self._before.cpu_seconds + time.process_time() - self._cpu_start,
+            git_commit(),
+        )
+
+    def reached(self, share: float) -> None:
+        self._report(share)
+        if self._path and time.monotonic() - self._saved >= CHECKPOINT_SECONDS:
+            Output(dict(self), self.cost()).save(self._path)
+            self._saved = time.monotonic()
+
+
+class InlineExecutor(Executor):
+    """Runs each call at once in this thread, so Ctrl-C stops it. PyTorch already uses every core."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+def execute(calls: Mapping[str, Callable[[], Output]], executor: Executor) -> Iterator[tuple[str, Output]]:
+    """Each call's name and output, as soon as it is known."""
+    pending: dict[Future[Output], str] = {}
+    for name, call in calls.items():
+        pending[executor.submit(call)] = name
+        for future in [future for future in pending if future.done()]:
+            yield pending.pop(future), future.result()
+    for future in as_completed(pending):
+        yield pending[future], future.result()
