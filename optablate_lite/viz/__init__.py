@@ -1,0 +1,27 @@
+"""Tables in; figures, browser explorers and live widgets out.
+
+A `gaps` table has the columns component, method, gap, stderr and n, for any components and methods.
+"""
+
+from optablate_lite.viz.explorers import attention_frame, head_explorer, toy_explorer
+from optablate_lite.viz.figure import show
+from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
+from optablate_lite.viz.style import STYLES
+from optablate_lite.viz.summaries import plot_curves, plot_optimizers, plot_split, plot_table1
+from optablate_lite.viz.widgets import prediction_widget
+
+__all__ = [
+    "STYLES",
+    "attention_frame",
+    "head_explorer",
+    "plot_claim",
+    "plot_curves",
+    "plot_gaps",
+    "plot_optimizers",
+    "plot_split",
+    "plot_table1",
+    "prediction_widget",
+    "scatter_matrix",
+    "show",
+    "toy_explorer",
+]

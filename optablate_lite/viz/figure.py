@@ -1,0 +1,60 @@
+"""Figures that need no pyplot, and their display in a notebook."""
+
+from base64 import b64encode
+from html import escape
+from io import BytesIO
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from optablate_lite.viz.style import GREY, PALE
+
+WIDTH = 6.6  # inches: as wide as the book's column, and still legible on a phone
+
+
+def png(figure: Figure, dpi: int) -> bytes:
+    buffer = BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi, facecolor="white")
+    return buffer.getvalue()
+
+
+class Plot(Figure):
+    """A figure that a notebook displays even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self, dpi=110)
+
+
+def panels(height: float, rows: int = 1, columns: int = 1, **grid: object) -> tuple[Figure, list[Axes]]:
+    """A figure in the book's style, and its axes row by row."""
+    figure = Plot(figsize=(WIDTH, height), layout="constrained")
+    figure.subplots(rows, columns, gridspec_kw=grid)
+    for ax in figure.axes:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color(GREY)
+        ax.tick_params(which="both", color=GREY, grid_color=PALE)
+        ax.set_axisbelow(True)
+    return figure, figure.axes
+
+
+def label_rows(ax: Axes, labels: list[str]) -> None:
+    """Name the rows 0, 1, … of `ax`, from the top down."""
+    ax.set_yticks(range(len(labels)), labels)
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
+    ax.grid(axis="x")
+
+
+def show(figure: Figure, *, alt: str, caption: str) -> None:
+    """Display `figure` with alt text and a caption, both plain text, on white in any theme."""
+    from IPython import display
+
+    html = (
+        '<figure class="optablate" style="margin: 1em 0; max-width: 46em">'
+        f'<img src="data:image/png;base64,{b64encode(png(figure, dpi=200)).decode()}" alt="{escape(alt)}" '
+        'style="width: 100%; border: 6px solid white; border-radius: 6px; box-sizing: border-box">'
+        '<figcaption class="tex2jax_ignore mathjax_ignore" style="margin-top: 0.5em; font-size: 0.9em">'
+        f"{escape(caption)}</figcaption></figure>"
+    )
+    display.publish_display_data({"text/html": html, "text/plain": alt})

@@ -1,0 +1,34 @@
+"""How each ablation method looks, through the whole book."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Style(NamedTuple):
+    label: str
+    color: str
+    marker: str
+    replacement: str
+    total: bool = True
+
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+STYLES = {
+    "zero": Style("Zero", "#E69F00", "s", "zeros"),
+    "mean": Style("Mean", "#0072B2", "o", "its mean"),
+    "resample": Style("Resample", "#CC79A7", "^", "its value on a random prompt"),
+    "cf_mean": Style("CF-mean", "#56B4E9", "v", "its mean on twin prompts"),
+    "optimal": Style("Optimal", "#D55E00", "D", "the best constant"),
+    "cf": Style("CF", "#009E73", "P", "its value on a twin prompt", total=False),
+}
+INK, GREY, PALE = "#222832", "#6B7280", "#E5E7EB"
+
+
+def in_order(methods: Iterable[str]) -> list[str]:
+    """The distinct `methods`, in the order of the paper's Table 1."""
+    present = set(methods)
+    if not present:
+        raise ValueError("There is nothing to show: the table is empty.")
+    if unknown := present - set(STYLES):
+        raise ValueError(f"Unknown method {min(unknown)!r}. The methods are {', '.join(STYLES)}.")
+    return [method for method in STYLES if method in present]
