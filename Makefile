@@ -11,7 +11,8 @@ VENV := .venv/.installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 # Chapters execute in a copy of the book, so that the committed notebooks never hold outputs.
-STAGE := _build/stage
+# The copy cannot live under _build, which nbmake skips.
+STAGE := build/stage
 CHAPTERS := $(sort $(wildcard book/*.ipynb))
 CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 

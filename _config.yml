@@ -2,7 +2,7 @@ title: Optimal ablation
 author: The optablate-lite authors
 copyright: "2026"
 only_build_toc_files: true
-exclude_patterns: [_build, .venv, data]
+exclude_patterns: [_build, build, .venv, data]
 
 execute:
   # The Makefile executes the chapters under nbmake instead, and turns this off in its copy.
@@ -18,9 +18,20 @@ repository:
   branch: main
 
 sphinx:
-  extra_extensions: [sphinx-mathjax-offline]
   recursive_update: true
   config:
+    # Jupyter Book's own list would add Thebe, whose script raises an error on every page.
+    extensions:
+      - jupyter_book
+      - myst_nb
+      - sphinx-mathjax-offline
+      - sphinx_book_theme
+      - sphinx_comments
+      - sphinx_copybutton
+      - sphinx_external_toc
+      - sphinx_togglebutton
+    html_context:
+      default_mode: auto
     html_static_path: [book/_static]
     html_css_files: [book.css]
     html_theme_options:
@@ -28,6 +39,8 @@ sphinx:
     myst_heading_anchors: 3
     # Sentences that a cell writes get maths and tables, like the rest of the prose.
     nb_render_markdown_format: myst
+    nb_code_prompt_show: Show the code
+    nb_code_prompt_hide: Hide the code
     nb_merge_streams: true
     # Live widgets need a kernel, and their scripts would come from another host.
     nb_ipywidgets_js: {}

@@ -1,0 +1,76 @@
+"""What can be checked about the chapters without running them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CHAPTERS = sorted((ROOT / "book").glob("*.ipynb"))
+each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
+
+
+def code_cells(chapter):
+    return [cell for cell in nbformat.read(chapter, as_version=4).cells if cell.cell_type == "code"]
+
+
+def set_up(repository):
+    """The set-up cell, with this address in it."""
+    source = code_cells(CHAPTERS[0])[0].source
+    return re.sub(r'(?m)^REPOSITORY = ".*"$', f"REPOSITORY = {repository!r}", source)
+
+
+@each_chapter
+def test_outputs_are_stripped(chapter):
+    assert "widgets" not in nbformat.read(chapter, as_version=4).metadata
+    for cell in code_cells(chapter):
+        assert cell.outputs == []
+        assert cell.execution_count is None
+
+
+@each_chapter
+def test_every_chapter_opens_with_the_same_folded_set_up_cell(chapter):
+    first = code_cells(chapter)[0]
+    assert first.source == code_cells(CHAPTERS[0])[0].source
+    assert "hide-cell" in first.metadata.tags
+
+
+@each_chapter
+def test_every_chapter_is_in_the_table_of_contents(chapter):
+    assert f"book/{chapter.stem}" in (ROOT / "_toc.yml").read_text().split()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Records the commands that the set-up cell would run, and where it would move to."""
+    calls = Mock()
+    monkeypatch.setattr(subprocess, "run", calls.run)
+    monkeypatch.setattr(os, "chdir", calls.chdir)
+    return calls
+
+
+def test_set_up_does_nothing_outside_colab(calls):
+    exec(set_up("somewhere"), {})
+    assert calls.mock_calls == []
+
+
+def test_set_up_stops_on_colab_without_an_address(calls, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.colab", Mock())
+    with pytest.raises(RuntimeError, match="no public address"):
+        exec(set_up(""), {})
+    assert calls.mock_calls == []
+
+
+def test_set_up_clones_installs_and_enters_the_book_on_colab(calls, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "google.colab", Mock())
+    monkeypatch.setenv("HOME", str(tmp_path))
+    exec(set_up("somewhere"), {})
+    clone, install = (call.args[0] for call in calls.run.call_args_list)
+    assert clone[-2:] == ["somewhere", f"{tmp_path}/optablate-lite"]
+    assert install[-1] == f"{tmp_path}/optablate-lite[notebooks]"
+    calls.chdir.assert_called_once_with(f"{tmp_path}/optablate-lite/book")
