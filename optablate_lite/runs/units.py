@@ -17,6 +17,7 @@ from optablate_lite.runs.files import write_atomically
 from optablate_lite.runs.provenance import git_commit
 
 CHECKPOINT_SECONDS = 60.0
+_WORK_PER_SAVE = 50  # a large state is saved less often, so that saving takes at most 2% of the time
 
 Tensors = dict[str, Tensor]
 Unit = Callable[[Checkpoint], Tensors]
@@ -52,7 +53,8 @@ class SavedCheckpoint(Checkpoint):
         saved = Output.load(path, device) if path and path.exists() else Output({}, Cost())
         super().__init__(saved.tensors)
         self._path, self._report, self._before = path, report, saved.cost
-        self._start = self._saved = time.monotonic()
+        self._start = time.monotonic()
+        self._due = self._start + CHECKPOINT_SECONDS
         self._cpu_start = time.process_time()
 
     def cost(self) -> Cost:
@@ -64,9 +66,10 @@ class SavedCheckpoint(Checkpoint):
 
     def reached(self, share: float) -> None:
         self._report(share)
-        if self._path and time.monotonic() - self._saved >= CHECKPOINT_SECONDS:
+        if self._path and (before := time.monotonic()) >= self._due:
             Output(dict(self), self.cost()).save(self._path)
-            self._saved = time.monotonic()
+            after = time.monotonic()
+            self._due = after + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (after - before))
 
 
 class InlineExecutor(Executor):
