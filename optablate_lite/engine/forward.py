@@ -89,7 +89,7 @@ class Engine:
         rows = batch.last if last_block else slice(None)
         change = ((value - clean.value(component)) * (batch.positions > 0)[:, None])[rows]
         if head is not None:
-            change = change @ self.weights.blocks[layer].attn_out.weight.chunk(self.n_heads)[head]
+            change = change @ self.weights.blocks[layer].head_out[head]
         if head is None or self._parallel:
             stream = clean.post[rows] + change
         else:

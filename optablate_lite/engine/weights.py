@@ -5,6 +5,7 @@ written to the residual stream is centred. The model's own tensors are never cha
 """
 
 import hashlib
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +13,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from optablate_lite.engine.affine import Affine
+
 # A TransformerLens `TransformerBridge`, whose attributes are resolved at run time.
 Model = Any
-
-
-@dataclass(frozen=True)
-class Affine:
-    weight: Float[Tensor, "d_in d_out"]
-    bias: Float[Tensor, " d_out"]
-
-    def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
-        return torch.addmm(self.bias, x, self.weight)
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,7 @@ class Block:
     query: Affine
     key_value: Affine
     attn_out: Affine
+    head_out: Float[Tensor, "head d_head d_model"]  # the same matrix, head by head
     mlp_in: Affine
     mlp_gate: Affine | None
     mlp_out: Affine
@@ -47,7 +42,7 @@ class Weights:
     def fingerprint(self) -> str:
         """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
         maps = [part for b in self.blocks for part in (b.query, b.key_value, b.attn_out, b.mlp_in, b.mlp_out)]
-        matrices = [self.embed, *(part.weight for part in maps)]
+        matrices = itertools.chain([self.embed], (part.weight for part in maps))
         peaks = [(list(m.shape), m[:: max(1, len(m) // 24)].argmax(1).tolist()) for m in matrices]
         return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
 
@@ -63,7 +58,7 @@ def read_weights(model: Model) -> Weights:
             bias = bias + shift @ weight
         if (scale := given.get(f"{norm}.w")) is not None:
             weight = scale[:, None] * weight
-        return Affine((weight if rms else weight - weight.mean(0)).contiguous(), bias)
+        return Affine(weight if rms else weight - weight.mean(0), bias)
 
     def written(tensor: Tensor) -> Tensor:
         return (tensor if rms else tensor - tensor.mean(-1, keepdim=True)).contiguous()
@@ -79,6 +74,7 @@ def read_weights(model: Model) -> Weights:
             query=q,
             key_value=Affine(torch.cat([k.weight, v.weight], 1), torch.cat([k.bias, torch.zeros_like(v.bias)])),
             attn_out=Affine(written(w_o), written(given[f"{at}.attn.b_O"] + v.bias @ w_o)),
+            head_out=written(given[f"{at}.attn.W_O"]),
             mlp_in=reader(f"{at}.ln2", given[f"{at}.mlp.W_in"], given[f"{at}.mlp.b_in"]),
             mlp_gate=None if gate is None else reader(f"{at}.ln2", gate, given.get(f"{at}.mlp.b_gate")),
             mlp_out=Affine(written(given[f"{at}.mlp.W_out"]), written(given[f"{at}.mlp.b_out"])),

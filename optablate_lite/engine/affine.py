@@ -1,0 +1,58 @@
+"""x ↦ xW + b for a frozen W, which is where nearly all of the time goes."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+def _uses_onednn(device: torch.device) -> bool:
+    """PyTorch's usual product leaves AVX-512 idle on AMD processors, where oneDNN is twice as fast."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return device.type == "cpu" and wide and torch.backends.mkldnn.is_available()
+
+
+def _pack(weight: Float[Tensor, "d_out d_in"]) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+    return packed
+
+
+def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    x = x.to(packed.dtype).contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return product.float()
+
+
+class Affine:
+    """Values are always fp32. Gradients, which only steer a search, use bf16 on a processor that has it."""
+
+    def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, " d_out"]) -> None:
+        self.bias = bias
+        self._weight = _pack(weight.T) if _uses_onednn(weight.device) else weight.contiguous()
+
+    @property
+    def weight(self) -> Float[Tensor, "d_in d_out"]:
+        return self._weight.to_dense().T if self._weight.is_mkldnn else self._weight
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return _pack(self.weight.bfloat16() if torch.cpu._is_avx512_bf16_supported() else self.weight)
+
+    def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
+        if not self._weight.is_mkldnn:
+            return torch.addmm(self.bias, x, self._weight)
+        result: Tensor = _Packed.apply(x, self)
+        return result
+
+
+class _Packed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, affine: Affine) -> Tensor:
+        ctx.affine = affine
+        return _product(x, affine._weight, affine.bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _product(gradients[0], ctx.affine._transposed, None), None
