@@ -12,7 +12,6 @@ from optablate_lite.ablation.constants import Constant, count_slots, mean_consta
 from optablate_lite.ablation.losses import Loss, kl_divergence
 from optablate_lite.ablation.methods import METHODS, RandomDonor, Replacement, Sources, counterfactual, select_methods
 from optablate_lite.ablation.scoring import Scorer
-from optablate_lite.ablation.sensitivity import gather_statistics
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.components import Component, select_components
 from optablate_lite.engine.models import checked_engine, describe
@@ -65,8 +64,6 @@ class Sweep:
             pools["counterfactuals"] = [counterfactual(prompt) for prompt in self.pool]
         means = runner.stage("means", {name: partial(self._means, pool) for name, pool in pools.items()})
         found = {name: {c: tensors[str(c)] for c in self.components} for name, tensors in means.items()}
-        gather = partial(gather_statistics, self.engine, found["prompts"], self.task.train, 48000, self.seed)
-        runner.stage("start", {"all": gather})
         sources = Sources(found["prompts"], found.get("counterfactuals", {}), {}, self.donor)
         scorer = Scorer(self.engine, self.test, self.loss)
         replacements = {(c, method): METHODS[method](sources, c) for c in self.components for method in self.methods}
