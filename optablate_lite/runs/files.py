@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,17 +30,22 @@ class Run:
     arrays: Mapping[str, Arrays]
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """After any failure, `path` is either as it was or complete."""
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """A place to write `path`'s content. After any failure, `path` is either as it was or complete."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield partial
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomically(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

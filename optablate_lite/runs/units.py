@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.runs.files import write_atomically
+from optablate_lite.runs.files import atomically
 from optablate_lite.runs.provenance import git_commit
 
 CHECKPOINT_SECONDS = 60.0
@@ -37,7 +37,11 @@ class Output:
 
     def save(self, path: Path) -> None:
         tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
-        write_atomically(path, safetensors.torch.save(tensors, {"cost": json.dumps(asdict(self.cost))}))
+        with atomically(path) as partial:
+            try:  # straight to the file: a checkpoint can be too large to hold twice
+                safetensors.torch.save_file(tensors, partial, {"cost": json.dumps(asdict(self.cost))})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"Cannot write {path}: {error}") from error
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> Self:

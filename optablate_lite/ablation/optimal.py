@@ -1,0 +1,99 @@
+"""The search for one component's best constant: the mean, the fast start, then gradient steps."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from optablate_lite.ablation.constants import Constant
+from optablate_lite.ablation.losses import Loss, kl_divergence
+from optablate_lite.ablation.scoring import PromptBatch, Scorer
+from optablate_lite.engine.components import Component
+from optablate_lite.engine.forward import Engine
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.fisher import Expansion
+from optablate_lite.optimize.loop import Schedule, descend
+from optablate_lite.optimize.steps import Natural, Rule, Vector, adam
+from optablate_lite.tasks.task import Prompt, stable_hash
+
+CANDIDATES = ("mean", "fast_start", "gradient_steps")
+FAST_BATCH, ADAM_BATCH = 15, 3
+# Clean runs of training batches, which every component shares. The rest are computed again.
+CACHE_BYTES = 1_000_000_000
+
+
+class TrainingBatches:
+    """The same batches in the same order for every component, so that each clean run is computed once."""
+
+    def __init__(self, engine: Engine, prompts: Sequence[Prompt], size: int, first: int, seed: int) -> None:
+        self.engine, self.prompts, self.size = engine, prompts, min(size, len(prompts))
+        self._first, self._seed = first, seed
+        self._kept: dict[int, PromptBatch] = {}
+        self._bytes = 0
+
+    def __call__(self, step: int) -> PromptBatch:
+        if step in self._kept:
+            return self._kept[step]
+        batch = PromptBatch(self.engine, [self.prompts[index] for index in self._indices(step)])
+        if self._bytes + batch.nbytes <= CACHE_BYTES:
+            self._kept[step], self._bytes = batch, self._bytes + batch.nbytes
+        return batch
+
+    def _indices(self, step: int) -> Sequence[int]:
+        end = self._first + step * self.size
+        if self.size == FAST_BATCH and end <= len(self.prompts):
+            return range(end - self.size, end)  # fresh prompts; on IOI, one of each template
+        return random.Random(stable_hash(self._seed, "batch", step)).sample(range(len(self.prompts)), self.size)
+
+
+@dataclass(frozen=True)
+class Search:
+    """Fits constants on `batches`, and chooses among them on `validation`."""
+
+    batches: TrainingBatches
+    validation: Scorer
+    schedule: Schedule
+
+    def fast(
+        self, component: Component, mean: Constant, expansion: Expansion, state: Checkpoint
+    ) -> dict[str, Tensor]:
+        start = expansion.shift(min(expansion.samples, len(self.batches.prompts)))
+        return self._run(component, mean, [torch.zeros_like(start), start], Natural(expansion), state)
+
+    def adam(self, component: Component, mean: Constant, state: Checkpoint) -> dict[str, Tensor]:
+        """The paper's optimiser, which starts at the mean."""
+        return self._run(component, mean, [torch.zeros_like(mean[1:]).flatten()], adam, state)
+
+    def _run(
+        self, component: Component, mean: Constant, starts: list[Vector], rule: Rule, state: Checkpoint
+    ) -> dict[str, Tensor]:
+        """The winning constant, its index in CANDIDATES, the starts' validation gaps and the steps' curve."""
+        if not self.validation.prompts:
+            empty = torch.zeros(0, 3, dtype=torch.float64)
+            return {"constant": mean, "winner": torch.tensor(0), "starts": empty[:, 0], "curve": empty}
+
+        def validate(shift: Vector) -> float:
+            return float(self.validation.gaps(component, _shifted(mean, shift)).mean())
+
+        losses = [validate(start) for start in starts]
+        first = losses.index(min(losses))
+        gradient = partial(self._gradient, component, mean, self.validation.loss)
+        best, curve = descend(starts[first], losses[first], gradient, validate, rule, self.schedule, state)
+        winner = CANDIDATES.index("gradient_steps") if (curve[:, 1] < losses[first]).any() else first
+        found = {"constant": _shifted(mean, best), "winner": torch.tensor(winner), "curve": curve}
+        return found | {"starts": curve.new_tensor(losses)}
+
+    def _gradient(self, component: Component, mean: Constant, loss: Loss, shift: Vector, step: int) -> Vector:
+        batch, shift = self.batches(step), shift.detach().requires_grad_()
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(batch.gaps(component, _shifted(mean, shift), loss).mean(), shift)
+        if not gradient.isfinite().all():
+            raise ValueError(f"The gradient of the loss is NaN or infinite when {component} is ablated.")
+        return gradient
+
+
+def _shifted(mean: Constant, shift: Vector) -> Constant:
+    return torch.cat([mean[:1], mean[1:] + shift.view_as(mean[1:])])
