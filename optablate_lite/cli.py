@@ -1,28 +1,129 @@
 """The `optablate` command: argument parsing, and nothing else."""
 
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
-app = typer.Typer()
+app = Typer(
+    help="Optimal ablation for TransformerLens models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
-
-@app.callback()
-def optablate() -> None:
-    """Optimal ablation for TransformerLens models."""
+ModelName = Annotated[str, Option("--model", metavar="NAME_OR_FOLDER", help="A Hugging Face model.")]
+Budget = Annotated[str, Option(metavar="NAME", help="quick (minutes), book (hours) or paper (for a GPU).")]
+Seed = Annotated[
+    int, Option(min=0, metavar="N", help="Fixes the prompts, their split and every random draw.")
+]
+Device = Annotated[
+    str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, cuda if present.")
+]
+_OUT = "The run folder. The same command again resumes it."
+_RESUME = "Finished work is kept: repeat the command to resume."
 
 
 @app.command()
-def reproduce(name: str, out: Path = Path("runs/table1"), budget: str = "book") -> None:
-    """Run one of the paper's experiments."""
-    import optablate_lite as oa
-    from optablate_lite.api.ablation import Sweep
-    from optablate_lite.runs.runner import run_job
+def ablate(
+    task: Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi.")] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")
+    ] = None,
+    test_prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="By default, a quarter of --prompts.")
+    ] = None,
+    components: Annotated[
+        str | None, Option(metavar="LIST", help="Such as a9.h9,m0. By default, all.")
+    ] = None,
+    methods: Annotated[
+        str | None,
+        Option(
+            metavar="LIST",
+            help="Of zero,mean,resample,cf_mean,optimal,cf. By default, all the prompts allow.",
+        ),
+    ] = None,
+    constants: Annotated[str, Option(metavar="KIND", help="per_position or shared.")] = "per_position",
+    optimizer: Annotated[
+        str | None, Option(metavar="NAME", help="fast or adam. By default, the budget's.")
+    ] = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/ablate"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Measure the loss gap of heads and MLPs under each ablation."""
+    from optablate_lite.api import ablation, inputs, summary
 
-    model = oa.load_model("gpt2")
-    sweep = Sweep(model, oa.ioi(model), methods=["zero", "mean", "resample", "cf_mean", "cf"], budget=budget)
-    run_job(sweep.settings, sweep.work, out, sweep.engine.device, progress=True)
+    with _reporting():
+        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = ablation.ablate(
+            loaded,
+            subtask,
+            components,
+            methods,
+            constants=constants,
+            optimizer=optimizer,
+            budget=budget,
+            seed=seed,
+            out=out,
+        )
+        print(summary.summarize(result))
+        if methods is None and subtask.test[0].counterfactual is None:
+            print(
+                "The test prompts have no column 'counterfactual', so the methods that need one were left out."
+            )
+        print(f"Saved in {out}")
+
+
+@app.command()
+def reproduce(
+    name: Annotated[str, Argument(help="table1, or optimizer for ours beside the paper's.")],
+    model: ModelName = "gpt2",
+    out: Annotated[Path | None, Option(metavar="DIR", help=f"{_OUT}  [default: runs/NAME]")] = None,
+    budget: Budget = "book",
+    seed: Seed = 0,
+    device: Device = None,
+    data_dir: Annotated[
+        Path | None,
+        Option(metavar="DIR", exists=True, file_okay=False, help="Local corpora. IOI needs none."),
+    ] = None,
+) -> None:
+    """Run one of the book's experiments."""
+    from optablate_lite.api import summary
+    from optablate_lite.experiments import reproduce as experiments
+
+    with _reporting():
+        out = out or Path("runs", name)
+        print(summary.summarize(experiments.reproduce(name, model, device, budget, seed, out)))
+        print(f"Saved in {out}")
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Warnings and errors as one line each, with no traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        try:
+            yield
+        except ValueError as error:
+            raise _stop(f"Error: {error}", 2) from None
+        except OSError as error:
+            raise _stop(f"Error: {error}. {_RESUME}", 2) from None
+        except KeyboardInterrupt:
+            raise _stop(f"Interrupted. {_RESUME}", 130) from None
+
+
+def _stop(message: str, status: int) -> Exit:
+    print(message, file=sys.stderr)
+    return Exit(status)
 
 
 def main() -> None:
-    app()
+    app(prog_name="optablate")

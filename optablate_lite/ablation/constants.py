@@ -30,7 +30,9 @@ def at_positions(constant: Constant, positions: Int[Tensor, " row"]) -> Float[Te
     return constant.index_select(0, positions.clamp(max=len(constant) - 1))
 
 
-def sum_by_slot(values: Float[Tensor, "row width"], batch: Batch, slots: int) -> Float[Tensor, "prompt slot width"]:
+def sum_by_slot(
+    values: Float[Tensor, "row width"], batch: Batch, slots: int
+) -> Float[Tensor, "prompt slot width"]:
     padded = batch.padded(values) * batch.real[..., None]
     return torch.cat([padded[:, : slots - 1], padded[:, slots - 1 :].sum(1, keepdim=True)], dim=1)
 
@@ -39,7 +41,9 @@ def mean_constants(
     engine: Engine, components: Sequence[Component], prompts: Sequence[Tokens], slots: int
 ) -> dict[Component, Constant]:
     """Each component's mean over the prompts, slot by slot."""
-    sums = {c: torch.zeros(slots, engine.width(c), dtype=torch.float64, device=engine.device) for c in components}
+    sums = {
+        c: torch.zeros(slots, engine.width(c), dtype=torch.float64, device=engine.device) for c in components
+    }
     counts = torch.zeros(slots, 1, device=engine.device)
     for chosen in batch_indices(prompts):
         run = CleanRun(engine, pack([prompts[index] for index in chosen], engine.device))

@@ -48,7 +48,9 @@ def donor_hooks(
     return [("embed.hook_in", watch), _replace(component, replacement)]
 
 
-def _replace(component: Component, replacement: Callable[[Values], Values]) -> tuple[str, Callable[..., Tensor]]:
+def _replace(
+    component: Component, replacement: Callable[[Values], Values]
+) -> tuple[str, Callable[..., Tensor]]:
     def ablate(activation: Tensor, hook: Any) -> Tensor:
         activation = activation.clone()
         own = activation if component.head is None else activation[:, :, component.head]

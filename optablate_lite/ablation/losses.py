@@ -21,7 +21,9 @@ def kl_divergence(full: LogProbs, ablated: LogProbs) -> Float[Tensor, " prompt"]
     return torch.addcmul(ablated.exp() - p, p, full - ablated).sum(-1)
 
 
-def loss_gap(loss: Loss, full: LogProbs, ablated: LogProbs, prompts: Sequence[Prompt]) -> Float[Tensor, " prompt"]:
+def loss_gap(
+    loss: Loss, full: LogProbs, ablated: LogProbs, prompts: Sequence[Prompt]
+) -> Float[Tensor, " prompt"]:
     """The ablated model's loss minus the full model's, for each prompt."""
     if loss is kl_divergence:
         gap = kl_divergence(full, ablated)
@@ -31,5 +33,30 @@ def loss_gap(loss: Loss, full: LogProbs, ablated: LogProbs, prompts: Sequence[Pr
         if not isinstance(gap, Tensor) or gap.shape != (len(prompts),):
             raise ValueError("The loss must return a tensor with one number for each prompt.")
     if not (finite := gap.isfinite()).all():
-        raise ValueError(f"The loss is NaN or infinite on the prompt {prompts[int(finite.int().argmin())].text!r}.")
+        raise ValueError(
+            f"The loss is NaN or infinite on the prompt {prompts[int(finite.int().argmin())].text!r}."
+        )
     return gap
+
+
+def describe_loss(
+    loss: Loss, prompts: Sequence[Prompt], vocabulary: int, device: torch.device
+) -> dict[str, str]:
+    """Its name, and its value on fixed predictions, which tells two losses of one name apart."""
+    value = _trial(loss, prompts, vocabulary, device).detach().mean()
+    return {"name": getattr(loss, "__name__", type(loss).__name__), "trial_value": f"{value:.3g}"}
+
+
+def require_gradient(loss: Loss, prompts: Sequence[Prompt], vocabulary: int, device: torch.device) -> None:
+    if not _trial(loss, prompts, vocabulary, device).requires_grad:
+        raise ValueError(
+            "The method 'optimal' needs a loss with a gradient. Leave it out, or use a smooth loss."
+        )
+
+
+@torch.enable_grad()
+def _trial(loss: Loss, prompts: Sequence[Prompt], vocabulary: int, device: torch.device) -> Tensor:
+    logits = torch.arange(vocabulary, dtype=torch.float32, device=device).expand(len(prompts), -1)
+    return loss_gap(
+        loss, logits.sin().log_softmax(-1), logits.cos().requires_grad_().log_softmax(-1), prompts
+    )

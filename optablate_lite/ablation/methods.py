@@ -7,7 +7,7 @@ import torch
 
 from optablate_lite.ablation.constants import Constant
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.components import Component
+from optablate_lite.engine.components import Component, split_names
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 # Names the prompt, of equal length, on which to compute the value that a given prompt receives.
@@ -82,7 +82,7 @@ def select_methods(names: Iterable[str] | None, train: Prompt, test: Prompt) -> 
     lacking = [name for name, prompt in (("cf_mean", train), ("cf", test)) if prompt.counterfactual is None]
     if names is None:
         return [name for name in METHODS if name not in lacking]
-    wanted = [name.strip().lower() for name in names]
+    wanted = [name.strip().lower() for name in split_names(names)]
     for name in wanted or [""]:
         if name not in METHODS:
             raise ValueError(f"Unknown method {name!r}. Choose from: {', '.join(METHODS)}.")

@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from optablate_lite.ablation.constants import Constant
-from optablate_lite.ablation.losses import Loss, kl_divergence
+from optablate_lite.ablation.losses import Loss
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.forward import Engine
@@ -20,9 +20,11 @@ from optablate_lite.optimize.steps import Natural, Rule, Vector, adam
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 CANDIDATES = ("mean", "fast_start", "gradient_steps")
-FAST_BATCH, ADAM_BATCH = 15, 3
+BATCH_SIZES = {"fast": 15, "adam": 3}
 # Clean runs of training batches, which every component shares. The rest are computed again.
 CACHE_BYTES = 1_000_000_000
+
+Fit = dict[str, Tensor]
 
 
 class TrainingBatches:
@@ -42,54 +44,88 @@ class TrainingBatches:
             self._kept[step], self._bytes = batch, self._bytes + batch.nbytes
         return batch
 
+    def distinct(self, first: int, steps: int) -> int:
+        """How many different prompts there are in the `first` ones and the batches of so many steps."""
+        return len(set(range(first)).union(*map(self._indices, range(1, steps + 1))))
+
     def _indices(self, step: int) -> Sequence[int]:
         end = self._first + step * self.size
-        if self.size == FAST_BATCH and end <= len(self.prompts):
+        if self.size == BATCH_SIZES["fast"] and end <= len(self.prompts):
             return range(end - self.size, end)  # fresh prompts; on IOI, one of each template
-        return random.Random(stable_hash(self._seed, "batch", step)).sample(range(len(self.prompts)), self.size)
+        return random.Random(stable_hash(self._seed, "batch", step)).sample(
+            range(len(self.prompts)), self.size
+        )
 
 
 @dataclass(frozen=True)
 class Search:
-    """Fits constants on `batches`, and chooses among them on `validation`."""
+    """Fits constants on `batches`, and chooses among them on `validation`.
+
+    A fit holds the `constant`, the `winner` as an index of CANDIDATES, how many `prompts` trained it (0 for
+    the mean), the validation gaps of the `starts`, and the `curve` of the steps.
+    """
 
     batches: TrainingBatches
     validation: Scorer
     schedule: Schedule
+    min_gap: float = 0.0
 
-    def fast(
-        self, component: Component, mean: Constant, expansion: Expansion, state: Checkpoint
-    ) -> dict[str, Tensor]:
-        start = expansion.shift(min(expansion.samples, len(self.batches.prompts)))
-        return self._run(component, mean, [torch.zeros_like(start), start], Natural(expansion), state)
+    def fast(self, component: Component, mean: Constant, expansion: Expansion, state: Checkpoint) -> Fit:
+        prompts = min(expansion.samples, len(self.batches.prompts))
+        start = expansion.shift(prompts)
+        # The expansion is accurate where the gap is small, and there steps add more noise than they remove bias.
+        search = self if expansion.gap >= self.min_gap else replace(self, schedule=Schedule(0, 1))
+        return search._run(
+            component, mean, [torch.zeros_like(start), start], prompts, Natural(expansion), state
+        )
 
-    def adam(self, component: Component, mean: Constant, state: Checkpoint) -> dict[str, Tensor]:
+    def adam(self, component: Component, mean: Constant, state: Checkpoint) -> Fit:
         """The paper's optimiser, which starts at the mean."""
-        return self._run(component, mean, [torch.zeros_like(mean[1:]).flatten()], adam, state)
+        return self._run(component, mean, [torch.zeros_like(mean[1:]).flatten()], 0, adam, state)
 
     def _run(
-        self, component: Component, mean: Constant, starts: list[Vector], rule: Rule, state: Checkpoint
-    ) -> dict[str, Tensor]:
-        """The winning constant, its index in CANDIDATES, the starts' validation gaps and the steps' curve."""
+        self,
+        component: Component,
+        mean: Constant,
+        starts: list[Vector],
+        used: int,
+        rule: Rule,
+        state: Checkpoint,
+    ) -> Fit:
         if not self.validation.prompts:
-            empty = torch.zeros(0, 3, dtype=torch.float64)
-            return {"constant": mean, "winner": torch.tensor(0), "starts": empty[:, 0], "curve": empty}
+            empty, none = torch.zeros(0, 3, dtype=torch.float64), torch.tensor(0)
+            return {
+                "constant": mean,
+                "winner": none,
+                "prompts": none + 0,
+                "starts": empty[:, 0],
+                "curve": empty,
+            }
 
         def validate(shift: Vector) -> float:
             return float(self.validation.gaps(component, _shifted(mean, shift)).mean())
 
         losses = [validate(start) for start in starts]
-        first = losses.index(min(losses))
+        winner = losses.index(min(losses))
         gradient = partial(self._gradient, component, mean, self.validation.loss)
-        best, curve = descend(starts[first], losses[first], gradient, validate, rule, self.schedule, state)
-        winner = CANDIDATES.index("gradient_steps") if (curve[:, 1] < losses[first]).any() else first
-        found = {"constant": _shifted(mean, best), "winner": torch.tensor(winner), "curve": curve}
-        return found | {"starts": curve.new_tensor(losses)}
+        best, curve = descend(starts[winner], losses[winner], gradient, validate, rule, self.schedule, state)
+        if (curve[:, 1] < losses[winner]).any():
+            winner = CANDIDATES.index("gradient_steps")
+            used = self.batches.distinct(used, steps=int(curve[curve[:, 1].argmin(), 0]))
+        return {
+            "constant": _shifted(mean, best),
+            "winner": torch.tensor(winner),
+            "prompts": torch.tensor(used if winner else 0),
+            "starts": curve.new_tensor(losses),
+            "curve": curve,
+        }
 
     def _gradient(self, component: Component, mean: Constant, loss: Loss, shift: Vector, step: int) -> Vector:
         batch, shift = self.batches(step), shift.detach().requires_grad_()
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(batch.gaps(component, _shifted(mean, shift), loss).mean(), shift)
+            (gradient,) = torch.autograd.grad(
+                batch.gaps(component, _shifted(mean, shift), loss).mean(), shift
+            )
         if not gradient.isfinite().all():
             raise ValueError(f"The gradient of the loss is NaN or infinite when {component} is ablated.")
         return gradient

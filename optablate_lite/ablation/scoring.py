@@ -37,7 +37,9 @@ class PromptBatch:
     @property
     def nbytes(self) -> int:
         engine, runs = self.clean.engine, 1 if self.donors is None else 2
-        return 4 * (runs * len(self.clean.batch.tokens) * 4 * engine.d_model + len(self.prompts) * engine.d_vocab)
+        return 4 * (
+            runs * len(self.clean.batch.tokens) * 4 * engine.d_model + len(self.prompts) * engine.d_vocab
+        )
 
     def gaps(self, component: Component, replacement: Replacement, loss: Loss) -> Float[Tensor, " prompt"]:
         if isinstance(replacement, Tensor):

@@ -1,82 +1,89 @@
 """`ablate`: the loss gap of each component under each method."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import pandas as pd
-from torch import Tensor
-
-from optablate_lite.ablation.constants import Constant, count_slots, mean_constants
 from optablate_lite.ablation.losses import Loss, kl_divergence
-from optablate_lite.ablation.methods import METHODS, RandomDonor, Replacement, Sources, counterfactual, select_methods
-from optablate_lite.ablation.scoring import Scorer
-from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.components import Component, select_components
-from optablate_lite.engine.models import checked_engine, describe
+from optablate_lite.api.binding import bind
+from optablate_lite.api.results import AblationResult
+from optablate_lite.api.sweep import Sweep
 from optablate_lite.engine.weights import Model
-from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs import budgets
-from optablate_lite.runs.files import Run
 from optablate_lite.runs.runner import Results, Runner, run_job
-from optablate_lite.runs.units import Tensors
-from optablate_lite.stats import standard_error
 from optablate_lite.tasks.task import Task
 
 
-class Sweep:
-    """One ablation job. Making it checks every argument; `work` is the long part."""
+def ablate(
+    model: Model,
+    task: Task,
+    components: Iterable[str] | None = None,
+    methods: Iterable[str] | None = None,
+    *,
+    constants: str = "per_position",
+    loss: Loss | None = None,
+    optimizer: str | None = None,
+    budget: str = "quick",
+    seed: int = 0,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> AblationResult:
+    """Ablate each component in turn under each method, and measure the loss gap on the test prompts.
 
-    def __init__(
-        self,
-        model: Model,
-        task: Task,
-        components: Iterable[str] | None = None,
-        methods: Iterable[str] | None = None,
-        constants: str = "per_position",
-        loss: Loss = kl_divergence,
-        budget: str = "quick",
-        seed: int = 0,
-    ) -> None:
-        self.budget = budgets.choose("budget", budget, budgets.ABLATION)
-        self.methods = select_methods(methods, task.train[0], task.test[0])
-        self.engine = checked_engine(model)
-        self.components = select_components(components, self.engine.n_layers, self.engine.n_heads)
-        self.task, self.loss, self.seed = task, loss, seed
-        self.pool = [*task.train, *task.validation] if task.given_test else task.train[: self.budget.mean_prompts]
-        self.test = task.test if task.given_test else task.test[: self.budget.test_prompts]
-        self.donor = RandomDonor([prompt.tokens for prompt in self.pool], seed)
-        self.slots = count_slots(constants, self.donor.pool)
-        self.settings = {
-            "job": "ablate",
-            "model": describe(self.engine),
-            "data": task.name,
-            "seed": seed,
-            "budget": asdict(self.budget),
-            "options": {"components": list(map(str, self.components)), "methods": self.methods},
-            "samples": {"means": len(self.pool), "test": len(self.test)},
-        }
-
-    def work(self, runner: Runner) -> Results:
-        pools = {"prompts": self.donor.pool}
-        if "cf_mean" in self.methods:
-            pools["counterfactuals"] = [counterfactual(prompt) for prompt in self.pool]
-        means = runner.stage("means", {name: partial(self._means, pool) for name, pool in pools.items()})
-        found = {name: {c: tensors[str(c)] for c in self.components} for name, tensors in means.items()}
-        sources = Sources(found["prompts"], found.get("counterfactuals", {}), {}, self.donor)
-        scorer = Scorer(self.engine, self.test, self.loss)
-        replacements = {(c, method): METHODS[method](sources, c) for c in self.components for method in self.methods}
-        units = {f"{c}.{method}": partial(_score, scorer, c, value) for (c, method), value in replacements.items()}
-        scores = runner.stage("score", units)
-        losses = {f"{c}/{method}": scores[f"{c}.{method}"]["gaps"].cpu().numpy() for c, method in replacements}
-        rows = [(*key.split("/"), x.mean(dtype=float), standard_error(x), len(x)) for key, x in losses.items()]
-        gaps = pd.DataFrame(rows, columns=["component", "method", "gap", "stderr", "n"])
-        return {"gaps": gaps}, {"losses": losses}
-
-    def _means(self, pool: Sequence[Tokens], _: Checkpoint) -> Tensors:
-        return {str(c): mean for c, mean in mean_constants(self.engine, self.components, pool, self.slots).items()}
+    Args:
+        model: A TransformerLens model in fp32. It is left as it was.
+        task: From `ioi` or `Task.from_prompts`.
+        components: Names such as "a9.h9" and "m0". By default, every head and MLP.
+        methods: Any of zero, mean, resample, cf_mean, optimal and cf. By default, all that the task allows.
+        constants: "per_position", or "shared" for one vector at every position. It applies to means too.
+        loss: `loss(full, ablated)` maps two `[prompt, vocab]` log-probabilities to one number a prompt. If it
+            has an argument `prompts`, it gets those too. By default, KL(full ‖ ablated).
+        optimizer: "fast", or "adam" for the paper's. By default, the budget's.
+        budget: "quick", "book" or "paper".
+        seed: Fixes the donors, probes and batches. The task has a seed of its own, for its prompts.
+        out: A folder to save the run in. The same call again resumes it.
+        progress: Show progress bars on standard error.
+    """
+    chosen = budgets.choose("budget", budget, budgets.ABLATION)
+    sweep = Sweep(model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed)
+    return run_sweep(sweep, sweep.work, _command(sweep, components is None), out, progress)
 
 
-def _score(scorer: Scorer, component: Component, replacement: Replacement, _: Checkpoint) -> Tensors:
-    return {"gaps": scorer.gaps(component, replacement)}
+def run_sweep(
+    sweep: Sweep, work: Callable[[Runner], Results], command: str, out: str | Path | None, progress: bool
+) -> AblationResult:
+    settings = sweep.settings | {"command": f"optablate {command} --out DIR"}
+    run = run_job(settings, work, out, sweep.engine.device, progress)
+    result = AblationResult(run, bind(run.manifest, sweep.model, sweep.task, sweep.engine))
+    unfitted = set(result.table.query("winner == 'mean'").component)
+    prompts = len(sweep.task.train)
+    starved = [
+        str(component)
+        for component in sweep.components
+        if str(component) in unfitted and prompts < (sweep.slots - 1) * sweep.engine.width(component)
+    ]
+    if starved:
+        warnings.warn(
+            f"For {len(starved)} component(s) (first: {starved[0]}), nothing beat the mean on the "
+            f"{len(sweep.validation)} validation prompt(s), so 'optimal' is the mean. {prompts} training "
+            "prompt(s) are fewer than the numbers in a constant: give more prompts.",
+            stacklevel=3,
+        )
+    return result
+
+
+def _command(sweep: Sweep, all_components: bool) -> str:
+    """The command line that does what this call did, loss aside."""
+    options, task = sweep.settings["options"], sweep.task
+    source = "--prompts FILE" + " --test-prompts FILE" * task.given_test
+    flags = {
+        "model": sweep.settings["model"]["name"],
+        "components": None if all_components else ",".join(options["components"]),
+        "methods": ",".join(sweep.methods),
+        "constants": options["constants"],
+        "optimizer": sweep.optimizer,
+        "budget": sweep.budget.name,
+        "seed": sweep.seed,
+    }
+    given = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value is not None)
+    return f"ablate {source if task.name == 'prompts' else '--task ' + task.name} {given}"

@@ -38,7 +38,9 @@ class Binding:
         if constant is not None:
             return constant_hooks(component, torch.tensor(constant), bias)
         if self.task is None:
-            raise ValueError(f"Hooks for {method!r} run other prompts. Give `load_run` the model and the task.")
+            raise ValueError(
+                f"Hooks for {method!r} run other prompts. Give `load_run` the model and the task."
+            )
         return donor_hooks(self._engine, component, self._donor(self.task, method), bias)
 
     @cached_property

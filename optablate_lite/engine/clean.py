@@ -34,7 +34,9 @@ class CleanRun:
     def log_probs(self) -> Float[Tensor, "prompt vocab"]:
         return self.engine.log_probs(self.final)
 
-    def ablated(self, component: Component, value: Float[Tensor, "row width"]) -> Float[Tensor, "prompt vocab"]:
+    def ablated(
+        self, component: Component, value: Float[Tensor, "row width"]
+    ) -> Float[Tensor, "prompt vocab"]:
         """Log-probabilities of the next token with `value` in place of the component's own."""
         final = self.engine.run_replaced(component, value, self.state(component.layer), self.batch)
         return self.engine.log_probs(final)

@@ -29,12 +29,19 @@ def parse_component(name: str) -> Component | None:
     return Component(int(match[3])) if match[3] else Component(int(match[1]), int(match[2]))
 
 
+def split_names(names: Iterable[str]) -> list[str]:
+    """A list of names, given as one or as a comma-separated string."""
+    return (
+        [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else list(names)
+    )
+
+
 def select_components(names: Iterable[str] | None, n_layers: int, n_heads: int) -> list[Component]:
     """The named components (all of them for None), once each and in the model's order."""
     known = all_components(n_layers, n_heads)
     if names is None:
         return known
-    wanted = {name: parse_component(name) for name in names}
+    wanted = {name: parse_component(name) for name in split_names(names)}
     valid = f"This model has heads a0.h0 to a{n_layers - 1}.h{n_heads - 1} and MLPs m0 to m{n_layers - 1}."
     if not wanted:
         raise ValueError(f"No components were given. {valid}")

@@ -112,13 +112,19 @@ class Engine:
         heads = (-1, self.d_head)
         q = self._rotate(block.query(x[rows]).unflatten(1, heads), batch.positions[rows])
         k, v = batch.padded(block.key_value(x)).unflatten(2, heads).transpose(1, 2).chunk(2, dim=1)
-        k = self._rotate(k.permute(2, 0, 1, 3), torch.arange(k.shape[2], device=self.device)).permute(1, 2, 0, 3)
+        k = self._rotate(k.permute(2, 0, 1, 3), torch.arange(k.shape[2], device=self.device)).permute(
+            1, 2, 0, 3
+        )
         if last_only:
-            return functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])[:, :, 0]
+            return functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])[
+                :, :, 0
+            ]
         z = functional.scaled_dot_product_attention(batch.padded(q).transpose(1, 2), k, v, is_causal=True)
         return z.transpose(1, 2).flatten(0, 1).index_select(0, batch.cells)
 
-    def _rotate(self, x: Float[Tensor, "pos ... d_head"], positions: Tensor) -> Float[Tensor, "pos ... d_head"]:
+    def _rotate(
+        self, x: Float[Tensor, "pos ... d_head"], positions: Tensor
+    ) -> Float[Tensor, "pos ... d_head"]:
         if self._frequencies is None:
             return x
         half = len(self._frequencies)

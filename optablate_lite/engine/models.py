@@ -65,7 +65,9 @@ def checked_engine(model: Model) -> Engine:
         ) from error
     choose_device(engine.device.type)
     if (dtype := next(model.parameters()).dtype) != torch.float32:
-        raise ValueError(f"The model is in {dtype}, whose rounding hides most gaps. Load it in torch.float32.")
+        raise ValueError(
+            f"The model is in {dtype}, whose rounding hides most gaps. Load it in torch.float32."
+        )
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise ValueError(f"{engine.name} has weights that are NaN or infinite.")
 

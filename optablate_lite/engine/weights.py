@@ -65,14 +65,18 @@ def read_weights(model: Model) -> Weights:
 
     def block(at: str) -> Block:
         q, k, v = (
-            reader(f"{at}.ln1", given[f"{at}.attn.W_{x}"].transpose(0, 1).flatten(1), given[f"{at}.attn.b_{x}"])
+            reader(
+                f"{at}.ln1", given[f"{at}.attn.W_{x}"].transpose(0, 1).flatten(1), given[f"{at}.attn.b_{x}"]
+            )
             for x in "QKV"
         )
         w_o = given[f"{at}.attn.W_O"].flatten(0, 1)
         gate = given.get(f"{at}.mlp.W_gate")
         return Block(
             query=q,
-            key_value=Affine(torch.cat([k.weight, v.weight], 1), torch.cat([k.bias, torch.zeros_like(v.bias)])),
+            key_value=Affine(
+                torch.cat([k.weight, v.weight], 1), torch.cat([k.bias, torch.zeros_like(v.bias)])
+            ),
             attn_out=Affine(written(w_o), written(given[f"{at}.attn.b_O"] + v.bias @ w_o)),
             head_out=written(given[f"{at}.attn.W_O"]),
             mlp_in=reader(f"{at}.ln2", given[f"{at}.mlp.W_in"], given[f"{at}.mlp.b_in"]),

@@ -115,7 +115,7 @@ def _json_rows(file: str, lines: list[str]) -> Rows:
         except json.JSONDecodeError as error:
             raise ValueError(f"{where}: invalid JSON at character {error.pos + 1}. {rule}.") from None
         if not isinstance(pairs, tuple):
-            raise ValueError(f"{where}: not an object. {rule}.")  # noqa: TRY004
+            raise ValueError(f"{where}: not an object. {rule}.")
         yield where, pairs
 
 

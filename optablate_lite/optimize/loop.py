@@ -42,7 +42,9 @@ def descend(
     for step in range(int(clock[0]) + 1, schedule.steps + 1):
         began = time.perf_counter()
         point -= rule(gradient(point, step), step, state)
-        average.lerp_(point, 2 / (step + 1) if schedule.averaged else 1.0)  # weights in proportion to the step
+        average.lerp_(
+            point, 2 / (step + 1) if schedule.averaged else 1.0
+        )  # weights in proportion to the step
         clock += torch.tensor([1, time.perf_counter() - began])
         if step % schedule.check_every == 0 or step == schedule.steps:
             lowest, loss = min([start_loss, *state["curve"][:, 1].tolist()]), validate(average)

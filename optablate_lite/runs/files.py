@@ -58,7 +58,9 @@ def read_manifest(folder: Path) -> Manifest:
         newer = manifest["format_version"] > FORMAT_VERSION
         manifest["job"], manifest["complete"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder} is not a run folder: it has no {MANIFEST} written by optablate.") from error
+        raise ValueError(
+            f"{folder} is not a run folder: it has no {MANIFEST} written by optablate."
+        ) from error
     if newer:
         raise ValueError(f"{folder} was written by a newer optablate-lite. Upgrade to open it.")
     return manifest

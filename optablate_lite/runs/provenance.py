@@ -21,7 +21,10 @@ def git_commit() -> str | None:
     if not (CHECKOUT / ".git").exists() or shutil.which("git") is None:
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False).stdout.strip() or None
+    return (
+        subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False).stdout.strip()
+        or None
+    )
 
 
 def provenance(device: torch.device) -> dict[str, Any]:

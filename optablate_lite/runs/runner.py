@@ -37,7 +37,9 @@ class Runner:
     def stage(self, stage: str, units: Mapping[str, Unit]) -> dict[str, Tensors]:
         """The outputs of independent units, computing only those that the folder lacks."""
         paths = {name: self._path(stage, name) for name in units}
-        done = {name: Output.load(path, self.device) for name, path in paths.items() if path and path.exists()}
+        done = {
+            name: Output.load(path, self.device) for name, path in paths.items() if path and path.exists()
+        }
         hidden = not self.progress or not units
         with tqdm(desc=stage, total=len(units), initial=len(done), disable=hidden, bar_format=_BAR) as bar:
 
@@ -61,12 +63,17 @@ class Runner:
     def spent(self) -> dict[str, Any]:
         """The manifest's record of compute time, and of the commits that did the work."""
         stages = {
-            stage: {key: round(sum(getattr(c, key) for c in costs.values()), 1) for key in ("seconds", "cpu_seconds")}
+            stage: {
+                key: round(sum(getattr(c, key) for c in costs.values()), 1)
+                for key in ("seconds", "cpu_seconds")
+            }
             for stage, costs in self.costs.items()
             if costs
         }
         commits = (cost.git_commit for costs in self.costs.values() for cost in costs.values())
-        totals = {key: round(sum(stage[key] for stage in stages.values()), 1) for key in ("seconds", "cpu_seconds")}
+        totals = {
+            key: round(sum(stage[key] for stage in stages.values()), 1) for key in ("seconds", "cpu_seconds")
+        }
         return totals | {"stages": stages, "git_commits": list(dict.fromkeys(filter(None, commits)))}
 
     def _path(self, stage: str, name: str) -> Path | None:
@@ -74,7 +81,11 @@ class Runner:
 
 
 def run_job(
-    settings: Manifest, work: Callable[[Runner], Results], out: str | Path | None, device: torch.device, progress: bool
+    settings: Manifest,
+    work: Callable[[Runner], Results],
+    out: str | Path | None,
+    device: torch.device,
+    progress: bool,
 ) -> Run:
     """Do whatever `out` still lacks of the job that `settings` describes, and return the finished run."""
     manifest = {"format_version": files.FORMAT_VERSION, "complete": False} | settings | provenance(device)

@@ -47,7 +47,9 @@ class Output:
     def load(cls, path: Path, device: torch.device) -> Self:
         with safetensors.safe_open(path, "pt", str(device)) as file:
             names = file.keys()
-            return cls({name: file.get_tensor(name) for name in names}, Cost(**json.loads(file.metadata()["cost"])))
+            return cls(
+                {name: file.get_tensor(name) for name in names}, Cost(**json.loads(file.metadata()["cost"]))
+            )
 
 
 class SavedCheckpoint(Checkpoint):

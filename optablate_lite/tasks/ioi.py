@@ -23,7 +23,9 @@ def ioi(model: Model, seed: int = 0) -> Task:
     encoded = {name: encoder(f" {name}")[1:] for name in WORDS["names"]}
     names = {name: tokens[0] for name, tokens in encoded.items() if len(tokens) == 1}
     if len(names) < _MIN_NAMES:
-        raise ValueError(f"IOI needs {_MIN_NAMES} names that are one token each; this tokeniser has {len(names)}.")
+        raise ValueError(
+            f"IOI needs {_MIN_NAMES} names that are one token each; this tokeniser has {len(names)}."
+        )
     return generated_task("ioi", partial(_draw, encoder, names), encoder, seed)
 
 

@@ -25,7 +25,10 @@ def describe_task(task: Task) -> dict[str, str]:
         prompts = split[:_HASHED] if generated else split
         digest.update(repr([(prompt.tokens, prompt.counterfactual) for prompt in prompts]).encode())
     if generated:
-        source, sampling = "templates in optablate_lite.tasks", "drawn at random; a text's hash fixes its split"
+        source, sampling = (
+            "templates in optablate_lite.tasks",
+            "drawn at random; a text's hash fixes its split",
+        )
     elif task.given_test:
         source, sampling = "the user's prompts", "test prompts given; a fifth of the others for validation"
     else:

@@ -47,7 +47,9 @@ class Encoder:
         bos = self.tokenizer.bos_token_id
         self.bos: int = self.tokenizer.eos_token_id if bos is None else bos
         if self.bos is None:
-            raise ValueError("The model's tokeniser has neither a BOS nor an EOS token to start prompts with.")
+            raise ValueError(
+                "The model's tokeniser has neither a BOS nor an EOS token to start prompts with."
+            )
 
     def __call__(self, text: str, where: str = "The prompt") -> Tokens:
         if not isinstance(text, str):
@@ -57,8 +59,19 @@ class Encoder:
         if start is None or text.isspace():
             raise ValueError(f"{where} is empty.")
         if (length := len(tokens) - start + 1) > self.context:
-            raise ValueError(f"{where} has {length} tokens with BOS, and the model's context is {self.context}.")
+            raise ValueError(
+                f"{where} has {length} tokens with BOS, and the model's context is {self.context}."
+            )
         return (self.bos, *tokens[start:])
+
+    def require(self, model: Model) -> None:
+        """Refuse a model that would read these tokens as other text, or not have room for them."""
+        other = Encoder(model)
+        alike = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
+        if not alike or other.context < self.context:
+            raise ValueError(
+                "The task was made for a model with another tokeniser or context. Make it again."
+            )
 
     def pieces(self, tokens: Tokens) -> list[str]:
         return [self.tokenizer.decode([token]) for token in tokens[1:]]
@@ -98,7 +111,9 @@ class Task:
         return cls._from_rows(model, "prompts", _rows("prompts", prompts, counterfactuals), test, seed)
 
     @classmethod
-    def _from_rows(cls, model: Model, source: str, rows: list[Row], test_rows: list[Row] | None, seed: int) -> Self:
+    def _from_rows(
+        cls, model: Model, source: str, rows: list[Row], test_rows: list[Row] | None, seed: int
+    ) -> Self:
         encoder = Encoder(model)
         prompts = _encode(encoder, rows)
         # Order by a hash of the tokens: it shuffles, keeps repeats together, and ignores the given order.
@@ -128,10 +143,14 @@ def _rows(name: str, prompts: Iterable[str], counterfactuals: Iterable[str] | No
     texts = list(prompts)
     twins: Sequence[str | None] = [None] * len(texts) if counterfactuals is None else list(counterfactuals)
     if not texts:
-        raise ValueError(f"There are no {name}. Give at least {MIN_PROMPTS} to split, or one and a test prompt.")
+        raise ValueError(
+            f"There are no {name}. Give at least {MIN_PROMPTS} to split, or one and a test prompt."
+        )
     if len(twins) != len(texts):
         raise ValueError(f"There are {len(texts)} {name} but {len(twins)} counterfactuals.")
-    return [(f"{name}, row {i}", text, twin) for i, (text, twin) in enumerate(zip(texts, twins, strict=True), 1)]
+    return [
+        (f"{name}, row {i}", text, twin) for i, (text, twin) in enumerate(zip(texts, twins, strict=True), 1)
+    ]
 
 
 def _encode(encoder: Encoder, rows: list[Row]) -> list[Prompt]:
@@ -140,7 +159,9 @@ def _encode(encoder: Encoder, rows: list[Row]) -> list[Prompt]:
     for where, text, twin in rows:
         tokens = encoder(text, f"{where}: the prompt")
         if paired and twin is None:
-            raise ValueError(f"{where}: the counterfactual is missing. Give one for every prompt, or for none.")
+            raise ValueError(
+                f"{where}: the counterfactual is missing. Give one for every prompt, or for none."
+            )
         other = None if twin is None else encoder(twin, f"{where}: the counterfactual")
         if other is not None and len(other) != len(tokens):
             raise ValueError(

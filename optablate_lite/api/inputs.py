@@ -1,0 +1,34 @@
+"""A model and a task from the names and files that a command line gives."""
+
+from pathlib import Path
+
+from optablate_lite.engine.models import load_model
+from optablate_lite.engine.weights import Model
+from optablate_lite.formats.prompts import read_prompts
+from optablate_lite.runs.budgets import choose
+from optablate_lite.tasks.ioi import ioi
+from optablate_lite.tasks.task import Task
+
+TASKS = {"ioi": ioi}
+
+
+def load_inputs(
+    model: str,
+    device: str | None,
+    task: str | None,
+    prompts: Path | None,
+    test_prompts: Path | None,
+    seed: int,
+) -> tuple[Model, Task]:
+    """Files are read first, so that a bad one is refused without waiting for the model."""
+    if task is not None and prompts is None and test_prompts is None:
+        make = choose("task", task, TASKS)
+        loaded = load_model(model, device)
+        return loaded, make(loaded, seed)
+    if task is not None or prompts is None:
+        raise ValueError(
+            f"Give either --task ({', '.join(TASKS)}), or --prompts FILE and perhaps --test-prompts FILE."
+        )
+    rows, test_rows = read_prompts(prompts), None if test_prompts is None else read_prompts(test_prompts)
+    loaded = load_model(model, device)
+    return loaded, Task._from_rows(loaded, prompts.name, rows, test_rows, seed)

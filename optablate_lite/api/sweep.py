@@ -1,0 +1,171 @@
+"""An ablation job as stages of units: means, the fast start, a fit for each component, then scores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+
+import pandas as pd
+from torch import Tensor
+
+from optablate_lite.ablation.constants import Constant, count_slots, mean_constants
+from optablate_lite.ablation.losses import Loss, describe_loss, kl_divergence, require_gradient
+from optablate_lite.ablation.methods import (
+    METHODS,
+    RandomDonor,
+    Replacement,
+    Sources,
+    counterfactual,
+    select_methods,
+)
+from optablate_lite.ablation.optimal import BATCH_SIZES, CANDIDATES, Search, TrainingBatches
+from optablate_lite.ablation.scoring import Scorer
+from optablate_lite.ablation.sensitivity import gather_statistics, statistics_of
+from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.components import Component, select_components
+from optablate_lite.engine.models import checked_engine, describe
+from optablate_lite.engine.weights import Model
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.fisher import expand
+from optablate_lite.runs.budgets import AblationBudget, choose
+from optablate_lite.runs.files import Arrays, Manifest
+from optablate_lite.runs.runner import Results, Runner
+from optablate_lite.runs.units import Tensors
+from optablate_lite.stats import standard_error
+from optablate_lite.tasks.samples import describe_task, mean_prompts, scored_prompts
+from optablate_lite.tasks.task import Task
+
+_PASSES = 8  # over a small training set, in the fast start; each pass draws new probes
+
+Means = Mapping[Component, Constant]
+Fits = Mapping[Component, Tensors]
+
+
+class Sweep:
+    """Making one checks every argument; `work` is the long part."""
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        budget: AblationBudget,
+        components: Iterable[str] | None = None,
+        methods: Iterable[str] | None = None,
+        constants: str = "per_position",
+        loss: Loss = kl_divergence,
+        optimizer: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.model, self.task, self.budget, self.loss, self.seed = model, task, budget, loss, seed
+        self.optimizer = budget.optimizer if optimizer is None else optimizer
+        choose("optimizer", self.optimizer, BATCH_SIZES)
+        self.methods = select_methods(methods, task.train[0], task.test[0])
+        self.engine = engine = checked_engine(model)
+        task.encoder.require(model)
+        self.components = select_components(components, engine.n_layers, engine.n_heads)
+        self.pool = mean_prompts(task, budget.mean_prompts)
+        self.validation = task.validation[: budget.validation_prompts]
+        self.test = scored_prompts(task, budget.test_prompts)
+        self.samples = min(budget.start_samples, _PASSES * len(task.train))
+        self.donor = RandomDonor([prompt.tokens for prompt in self.pool], seed)
+        self.slots = count_slots(constants, self.donor.pool)
+        if "resample" in self.methods:
+            for prompt in self.test:
+                self.donor(prompt)
+        trial = loss, task.train[:2], engine.d_vocab, engine.device
+        if "optimal" in self.methods:
+            require_gradient(*trial)
+        self.settings: Manifest = {
+            "job": "ablate",
+            "model": describe(engine),
+            "data": describe_task(task),
+            "seed": seed,
+            "budget": asdict(budget),
+            "options": {
+                "components": list(map(str, self.components)),
+                "methods": self.methods,
+                "constants": constants,
+                "optimizer": self.optimizer,
+                "loss": describe_loss(*trial),
+            },
+            "samples": {"means": len(self.pool), "validation": len(self.validation), "test": len(self.test)},
+        }
+
+    def work(self, runner: Runner) -> Results:
+        means, cf_means = self.means(runner, self.donor.pool, "prompts"), {}
+        if "cf_mean" in self.methods:
+            cf_means = self.means(runner, [counterfactual(prompt) for prompt in self.pool], "counterfactuals")
+        fits = self.fit(runner, means, self.optimizer) if "optimal" in self.methods else {}
+        sources = Sources(means, cf_means, {c: fit["constant"] for c, fit in fits.items()}, self.donor)
+        values = {
+            (c, method): METHODS[method](sources, c) for c in self.components for method in self.methods
+        }
+        losses = self.score(runner, values)
+        constants = {
+            f"{c}/{m}": value.cpu().numpy() for (c, m), value in values.items() if isinstance(value, Tensor)
+        }
+        tables = {"gaps": self.gaps(losses, fits), "curves": _curves(fits)}
+        return tables, {"constants": constants, "losses": losses}
+
+    def means(self, runner: Runner, prompts: Sequence[Tokens], name: str) -> Means:
+        def unit(_: Checkpoint) -> Tensors:
+            found = mean_constants(self.engine, self.components, prompts, self.slots)
+            return {str(component): mean for component, mean in found.items()}
+
+        found = runner.stage("means", {name: unit})[name]
+        return {component: found[str(component)] for component in self.components}
+
+    def fit(self, runner: Runner, means: Means, optimizer: str) -> Fits:
+        train, fast = self.task.train, optimizer == "fast"
+        batches = TrainingBatches(self.engine, train, BATCH_SIZES[optimizer], self.samples, self.seed)
+        # The expansion is of KL, so under another loss it cannot tell where steps are needless.
+        min_gap = self.budget.min_gap if self.loss is kl_divergence else 0.0
+        schedule = self.budget.fast if fast else self.budget.adam
+        search = Search(batches, Scorer(self.engine, self.validation, self.loss), schedule, min_gap)
+        if fast:
+            gather = partial(gather_statistics, self.engine, means, train, self.samples, self.seed)
+            gathered = runner.stage("start", {"all": gather})["all"]
+
+        def unit(component: Component, state: Checkpoint) -> Tensors:
+            if not fast:
+                return search.adam(component, means[component], state)
+            expansion = expand(statistics_of(gathered, component), int(gathered["seen"]))
+            return search.fast(component, means[component], expansion, state)
+
+        found = runner.stage("fit" if fast else "adam", {str(c): partial(unit, c) for c in self.components})
+        return {component: found[str(component)] for component in self.components}
+
+    def score(self, runner: Runner, values: Mapping[tuple[Component, str], Replacement]) -> Arrays:
+        """Each test prompt's gap, by `component/method`."""
+        scorer = Scorer(self.engine, self.test, self.loss)
+
+        def unit(component: Component, value: Replacement, _: Checkpoint) -> Tensors:
+            return {"gaps": scorer.gaps(component, value)}
+
+        found = runner.stage(
+            "score", {f"{c}.{m}": partial(unit, c, value) for (c, m), value in values.items()}
+        )
+        return {f"{c}/{m}": found[f"{c}.{m}"]["gaps"].cpu().numpy() for c, m in values}
+
+    def gaps(self, losses: Arrays, fits: Fits, method: str = "optimal") -> pd.DataFrame:
+        """A row for each of `losses`. Those of `method` say what came of their fit."""
+        notes = {
+            f"{c}/{method}": (int(fit["prompts"]) or len(self.pool), CANDIDATES[int(fit["winner"])])
+            for c, fit in fits.items()
+        }
+        rows = [
+            (*key.split("/"), x.mean(dtype=float), standard_error(x), len(x), *notes.get(key, (None, None)))
+            for key, x in losses.items()
+        ]
+        columns = ["component", "method", "gap", "stderr", "n", "train_prompts", "winner"]
+        return pd.DataFrame(rows, columns=columns).astype({"train_prompts": "Int64"})
+
+
+def _curves(fits: Fits) -> pd.DataFrame:
+    """The validation gap of every candidate."""
+    rows: list[tuple[str, str, int, float]] = []
+    for c, fit in fits.items():
+        rows += [
+            (str(c), name, 0, gap) for name, gap in zip(CANDIDATES, fit["starts"].tolist(), strict=False)
+        ]
+        rows += [(str(c), CANDIDATES[-1], int(step), gap) for step, gap, _ in fit["curve"].tolist()]
+    return pd.DataFrame(rows, columns=["component", "candidate", "step", "validation"])
