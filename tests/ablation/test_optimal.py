@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import optablate_lite as oa
+from optablate_lite.ablation import sensitivity
+from optablate_lite.ablation.constants import count_slots, mean_constants
+from optablate_lite.ablation.optimal import TrainingBatches
+from optablate_lite.ablation.scoring import PromptBatch
+from optablate_lite.engine.components import Component
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.loop import Schedule
+from optablate_lite.runs.budgets import ABLATION
+
+COMPONENTS = [Component(0, 1), Component(1), Component(2, 3), Component(2)]
+
+
+@pytest.fixture
+def budget(monkeypatch, small_budget):
+    def change(**changes):
+        monkeypatch.setitem(ABLATION, small_budget, replace(ABLATION[small_budget], **changes))
+        return small_budget
+
+    return change
+
+
+def test_one_backward_pass_gives_each_components_own_gradient(engine, task):
+    prompts = task.train[:3]
+    tokens = [prompt.tokens for prompt in prompts]
+    means = mean_constants(engine, COMPONENTS, tokens, count_slots("per_position", tokens))
+    signs = sensitivity.probe(PromptBatch(engine, prompts).full, torch.Generator().manual_seed(0))
+    for component, g, y in sensitivity._samples(engine, means, tokens, torch.Generator().manual_seed(0)):
+        for index, prompt in enumerate(prompts):
+            clean = PromptBatch(engine, [prompt]).clean
+            shift, share = (
+                torch.zeros_like(means[component], requires_grad=True),
+                torch.zeros((), requires_grad=True),
+            )
+            slots, value = clean.batch.positions.clamp(max=len(shift) - 1), clean.value(component)
+            moved = value + shift[slots] + share * (value - means[component][slots])
+            expected = torch.autograd.grad(clean.ablated(component, moved)[0] @ signs[index], [shift, share])
+            assert (g[index] - expected[0][1:].flatten()).norm() < 0.03 * g[index].norm()
+            assert y[index] == pytest.approx(float(expected[1]), abs=0.03 * float(y.abs().max()))
+
+
+@pytest.mark.parametrize("constants", ["per_position", "shared"])
+def test_the_fast_start_alone_beats_the_mean_on_test_prompts(model, task, budget, constants):
+    chosen = budget(start_samples=1500, validation_prompts=120, test_prompts=240, min_gap=1e9)
+    result = oa.ablate(model, task, ["a2.h3"], ["mean", "optimal"], constants=constants, budget=chosen)
+    mean, optimal = result.table.itertuples()
+    assert (optimal.winner, optimal.train_prompts) == ("fast_start", 1500)
+    assert optimal.gap < mean.gap
+    assert result.tables["curves"].candidate.tolist() == ["mean", "fast_start"]
+
+
+@pytest.mark.parametrize("optimizer", ["fast", "adam"])
+def test_under_a_loss_that_rewards_an_answer_the_constant_steers(model, task, budget, optimizer):
+    def token_five(full, ablated):
+        return -ablated[:, 5]
+
+    chosen = budget(min_gap=1e9, adam=Schedule(60, 30))
+    result = oa.ablate(
+        model, task, ["m2"], ["mean", "optimal"], loss=token_five, optimizer=optimizer, budget=chosen
+    )
+    mean, optimal = result.table.itertuples()
+    assert optimal.winner == "gradient_steps"
+    assert optimal.gap < mean.gap - 0.05
+    assert ("start" in result.manifest["compute"]["stages"]) == (optimizer == "fast")
+
+
+def test_a_constant_does_not_depend_on_the_other_components_or_the_test_prompts(model, task, small_budget):
+    alone = oa.ablate(
+        model, replace(task, test=task.test[50:56]), ["a1.h0"], ["optimal"], budget=small_budget
+    )
+    together = oa.ablate(model, task, ["a0.h0", "a1.h0", "m1"], budget=small_budget)
+    assert (together.constant("a1.h0") != together.constant("a1.h0", "mean")).any()
+    assert alone.constant("a1.h0") == pytest.approx(together.constant("a1.h0"), abs=1e-5)
+
+
+def test_steps_take_fresh_prompts_and_each_is_counted_once(engine, task):
+    batches = TrainingBatches(engine, task.train[:70], 15, first=30, seed=0)
+    assert batches(2).prompts == task.train[45:60]
+    assert [batches.distinct(30, steps) for steps in (0, 2, 50)] == [30, 60, 70]
+
+
+def test_the_paper_budget_runs_the_papers_optimiser():
+    assert (ABLATION["paper"].optimizer, ABLATION["paper"].adam.steps) == ("adam", 10_000)

@@ -1,0 +1,91 @@
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+import optablate_lite as oa
+from optablate_lite.cli import app
+
+NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
+
+
+@pytest.fixture
+def optablate(model_folder, small_budget, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        job, *rest = command.split()
+        return CliRunner().invoke(app, [job, "--model", str(model_folder()), "--budget", small_budget, *rest])
+
+    return run
+
+
+def test_the_command_does_what_the_function_does_and_so_does_the_one_in_its_manifest(
+    optablate, model, model_folder, small_budget
+):
+    done = optablate(
+        "ablate --task ioi --components m0,a1.h1 --methods mean,optimal --constants shared --seed 3"
+    )
+    options = {"constants": "shared", "budget": small_budget, "seed": 3}
+    expected = oa.ablate(model, oa.ioi(model, 3), ["m0", "a1.h1"], ["mean", "optimal"], **options)
+    assert done.exit_code == 0
+    assert f"{expected.table.gap[0]:.3g} ±" in done.stdout
+    assert "score: 100%" in done.stderr
+    command = expected.manifest["command"].replace("tiny-gpt2-0", str(model_folder()))
+    assert optablate(command.removeprefix("optablate ")).exit_code == 0
+    for folder in ("runs/ablate", "DIR"):
+        pd.testing.assert_frame_equal(oa.load_run(folder).table, expected.table)
+
+
+def test_a_file_of_prompts_is_scored_and_none_of_its_text_is_stored(optablate, tmp_path):
+    (tmp_path / "train.txt").write_text("".join(f"=zebra </script> ${name}\n" for name in NAMES) + "zebra \n")
+    (tmp_path / "test.jsonl").write_text('{"prompt": "zebra to"}\n' * 9)
+    done = optablate("ablate --prompts train.txt --test-prompts test.jsonl --components m0 --out run")
+    assert done.exit_code == 0
+    assert "Warning: 1 prompt(s) end in a space (first: train.txt, row 7)" in done.stderr
+    assert "left out" in done.stdout
+    assert pd.read_csv("run/gaps.csv").n.tolist() == [9] * 4
+    assert not any(b"zebra" in path.read_bytes() for path in (tmp_path / "run").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ablate", "Give either --task"),
+        ("ablate --task ioi --prompts twins.csv", "Give either --task"),
+        ("ablate --task sums", "Unknown task 'sums'. Choose from: ioi"),
+        ("ablate --prompts absent.csv", "absent.csv: no such file"),
+        ("ablate --prompts twins.csv", "twins.csv, row 3: the prompt has 2 tokens"),
+        ("ablate --task ioi --components m7", "MLPs m0 to m2"),
+        ("ablate --task ioi --device mps", "Cannot use device 'mps'"),
+        ("ablate --task ioi --out .", "holds other files"),
+        ("reproduce table2", "Unknown experiment 'table2'. Choose from: table1"),
+    ],
+)
+def test_a_refusal_is_one_line_with_status_two(optablate, tmp_path, command, message):
+    (tmp_path / "twins.csv").write_text("prompt,counterfactual\nThen the,When the\nThen the,When\n")
+    done = optablate(command)
+    assert (done.exit_code, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert message in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["twins.csv"]
+
+
+@pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt(), 130), (OSError("No space left"), 2)])
+def test_an_interruption_says_how_to_resume(optablate, monkeypatch, fault, status):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr("optablate_lite.runs.units.Output.save", fail)
+    done = optablate("ablate --task ioi --components m0")
+    assert done.exit_code == status
+    assert "repeat the command" in done.stderr.splitlines()[-1]
+
+
+def test_table1_follows_from_its_gaps_and_other_data_are_pointed_out(optablate):
+    done = optablate("reproduce table1")
+    assert done.exit_code == 0
+    assert "differ from those of the stored table1" in done.stderr
+    gaps = pd.read_csv("runs/table1/gaps.csv").pivot(index="component", columns="method", values="gap")
+    table = pd.read_csv("runs/table1/table1.csv").set_index(["statistic", "method"]).value
+    assert gaps.shape == (15, 6)
+    assert dict(table["rank_correlation"]) == pytest.approx(dict(gaps.corr("spearman").cf))
+    assert dict(table["median_ratio"]) == pytest.approx(dict(gaps.rdiv(gaps.optimal, axis=0).median()))
