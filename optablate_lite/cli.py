@@ -76,9 +76,7 @@ def ablate(
         )
         print(summary.summarize(result))
         if methods is None and subtask.test[0].counterfactual is None:
-            print(
-                "The test prompts have no column 'counterfactual', so the methods that need one were left out."
-            )
+            print("The test prompts have no counterfactuals, so the methods that need them were left out.")
         print(f"Saved in {out}")
 
 

@@ -89,3 +89,16 @@ def test_table1_follows_from_its_gaps_and_other_data_are_pointed_out(optablate):
     assert gaps.shape == (15, 6)
     assert dict(table["rank_correlation"]) == pytest.approx(dict(gaps.corr("spearman").cf))
     assert dict(table["median_ratio"]) == pytest.approx(dict(gaps.rdiv(gaps.optimal, axis=0).median()))
+
+
+def test_both_optimisers_start_from_one_mean_and_are_scored_alike(optablate, monkeypatch):
+    monkeypatch.setattr("optablate_lite.experiments.optimizer.COMPONENTS", ["m1"])
+    assert optablate("reproduce optimizer").exit_code == 0
+    adam = optablate("ablate --task ioi --components m1 --methods optimal --optimizer adam --out adam")
+    assert adam.exit_code == 0
+    tables = oa.load_run("runs/optimizer").tables
+    expected = {"fast": tables["gaps"].gap[1], "adam": oa.load_run("adam").table.gap[0]}
+    assert dict(tables["optimizers"].set_index("optimizer").gap) == expected
+    steps = tables["race"].groupby("optimizer").step.agg(list)
+    assert dict(steps) == {"fast": [0, 0, 2, 4], "adam": [0, 3, 6]}
+    assert tables["race"].query("seconds == 0").validation.tolist() == [tables["curves"].validation[0]] * 2

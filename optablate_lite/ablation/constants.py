@@ -20,7 +20,7 @@ CONSTANTS = ("per_position", "shared")
 
 
 def count_slots(kind: str, prompts: Sequence[Tokens]) -> int:
-    """Per position: a slot for each position before the shortest prompt's last token, and one for the rest."""
+    """Per position: one for each position before the shortest prompt's last token, and one for the rest."""
     if kind not in CONSTANTS:
         raise ValueError(f"Unknown kind of constants {kind!r}. Choose from: {', '.join(CONSTANTS)}.")
     return 2 if kind == "shared" else min(map(len, prompts))

@@ -17,7 +17,7 @@ Loss = Callable[..., Tensor]
 def kl_divergence(full: LogProbs, ablated: LogProbs) -> Float[Tensor, " prompt"]:
     """KL(full ‖ ablated) in nats for each prompt, from log-probabilities."""
     p = full.exp()
-    # q - p sums to zero, but adding it cancels the rounding error of normalising, which would swamp small gaps.
+    # q - p sums to zero, but adding it cancels the rounding of normalising, which would swamp small gaps.
     return torch.addcmul(ablated.exp() - p, p, full - ablated).sum(-1)
 
 

@@ -73,7 +73,7 @@ class Search:
     def fast(self, component: Component, mean: Constant, expansion: Expansion, state: Checkpoint) -> Fit:
         prompts = min(expansion.samples, len(self.batches.prompts))
         start = expansion.shift(prompts)
-        # The expansion is accurate where the gap is small, and there steps add more noise than they remove bias.
+        # Where the gap is small the expansion is accurate, so steps have little to correct.
         search = self if expansion.gap >= self.min_gap else replace(self, schedule=Schedule(0, 1))
         return search._run(
             component, mean, [torch.zeros_like(start), start], prompts, Natural(expansion), state

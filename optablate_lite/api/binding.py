@@ -30,7 +30,8 @@ class Binding:
     task: Task | None = None
     manifest: Manifest = field(default_factory=dict)
 
-    def hooks(self, name: str, method: str, constant: NDArray[np.float32] | None) -> Hooks:
+    def hooks(self, key: str, constant: NDArray[np.float32] | None) -> Hooks:
+        name, method = key.split("/")
         component = parse_component(name)
         assert component is not None
         known = component.head is not None and self.value_biases
@@ -73,7 +74,7 @@ def bind(manifest: Manifest, model: Model, task: Task | None, engine: Engine | N
     engine = engine or checked_engine(model)
     if (ours := describe(engine))["fingerprint"] != manifest["model"]["fingerprint"]:
         raise ValueError(
-            f"This run was made with the model {manifest['model']['name']}, and {ours['name']} has other weights."
+            f"This run was made with {manifest['model']['name']}, and {ours['name']} has other weights."
         )
     if task is not None and describe_task(task)["sha256"] != manifest["data"]["sha256"]:
         raise ValueError("This run was made with other prompts, or with the same prompts and another seed.")

@@ -27,7 +27,7 @@ class AblationResult:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each component and method: gap, stderr, n and, for `optimal`, train_prompts and winner."""
+        """A row a component and method: gap, stderr, n and, for `optimal`, train_prompts and winner."""
         return self._run.tables["gaps"].astype({"train_prompts": "Int64", "winner": "string"})
 
     @property
@@ -58,7 +58,7 @@ class AblationResult:
         from optablate_lite.api.binding import Binding
 
         key = self._key(component, method)
-        return (self._binding or Binding()).hooks(*key.split("/"), self._run.arrays["constants"].get(key))
+        return (self._binding or Binding()).hooks(key, self._run.arrays["constants"].get(key))
 
     def plot(self, top: int = 20) -> "Figure":
         """The `top` components' gaps under each method, with 95% intervals."""
@@ -69,14 +69,16 @@ class AblationResult:
 
     def __repr__(self) -> str:
         options, model = self.manifest["options"], self.manifest["model"]["name"]
-        return f"<AblationResult: {len(options['components'])} components of {model}, {', '.join(options['methods'])}>"
+        methods = ", ".join(options["methods"])
+        return f"<AblationResult: {len(options['components'])} components of {model}, {methods}>"
 
     def _key(self, component: str, method: str) -> str:
         names = component.strip().lower(), method.strip().lower()
-        for kind, name in zip(("component", "method"), names, strict=True):
-            if name not in (held := self.manifest["options"][f"{kind}s"]):
+        keys = [key.split("/") for key in self._run.arrays["losses"]]
+        for index, kind in enumerate(("component", "method")):
+            if names[index] not in (held := sorted({key[index] for key in keys})):
                 listed = ", ".join(held if len(held) <= 12 else [*held[:2], "…", held[-1]])
-                raise ValueError(f"This run has no {kind} {name!r}. It has: {listed}.")
+                raise ValueError(f"This run has no {kind} {names[index]!r}. It has: {listed}.")
         return "/".join(names)
 
 

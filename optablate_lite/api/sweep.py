@@ -91,10 +91,14 @@ class Sweep:
         }
 
     def work(self, runner: Runner) -> Results:
-        means, cf_means = self.means(runner, self.donor.pool, "prompts"), {}
+        means = self.means(runner, self.donor.pool, "prompts")
+        fits = self.fit(runner, means, self.optimizer) if "optimal" in self.methods else {}
+        return self.report(runner, means, fits)
+
+    def report(self, runner: Runner, means: Means, fits: Fits) -> Results:
+        cf_means: Means = {}
         if "cf_mean" in self.methods:
             cf_means = self.means(runner, [counterfactual(prompt) for prompt in self.pool], "counterfactuals")
-        fits = self.fit(runner, means, self.optimizer) if "optimal" in self.methods else {}
         sources = Sources(means, cf_means, {c: fit["constant"] for c, fit in fits.items()}, self.donor)
         values = {
             (c, method): METHODS[method](sources, c) for c in self.components for method in self.methods

@@ -41,7 +41,8 @@ def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens]
     """Pack prompts into rows. With `keys`, prompts share a row only while their keys agree as well."""
     width = max(map(len, prompts))
     seen: dict[tuple[int, int, int], int] = {}
-    rows, grid = [], []
+    rows: list[tuple[int, int, int]] = []
+    grid = []
     for index, (prompt, key) in enumerate(zip(prompts, keys or prompts, strict=True)):
         row, path = -1, []
         for position, token in enumerate(prompt):

@@ -47,7 +47,9 @@ class Engine:
         self._activation = ACTIVATIONS[cfg.act_fn]
         self._frequencies = None
         if cfg.positional_embedding_type == "rotary":
-            turned = cfg.rotary_dim or cfg.d_head
+            # GPT-NeoX rotates only a share of each head, which TransformerLens leaves out of its config.
+            rope = getattr(model.original_model.config, "rope_parameters", None) or {}
+            turned = cfg.rotary_dim or int(cfg.d_head * rope.get("partial_rotary_factor", 1))
             self._frequencies = cfg.rotary_base ** -(torch.arange(0, turned, 2, device=self.device) / turned)
 
     def width(self, component: Component) -> int:

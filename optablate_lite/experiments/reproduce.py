@@ -6,12 +6,13 @@ from pathlib import Path
 from optablate_lite.api.ablation import run_sweep
 from optablate_lite.api.results import AblationResult
 from optablate_lite.engine.models import load_model
+from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
 from optablate_lite.runs.provenance import CHECKOUT
 
-EXPERIMENTS = {"table1": Table1}
+EXPERIMENTS = {"table1": Table1, "optimizer": Optimizers}
 STORED = CHECKOUT / "data" / "results"
 
 

@@ -7,4 +7,4 @@ class Checkpoint(dict[str, Tensor]):
     """All the state of a long computation: empty at first, or as it was last saved."""
 
     def reached(self, share: float) -> None:
-        """Called whenever the state is consistent, with the share of the work done. A run folder may save it."""
+        """Called with the share of the work done, whenever the state is consistent and may be saved."""

@@ -31,8 +31,9 @@ def descend(
     schedule: Schedule,
     state: Checkpoint,
 ) -> tuple[Vector, Float[Tensor, "check 3"]]:
-    """The best point on validation, `start` included, and each check's step, loss and seconds of stepping.
+    """The best point on validation, `start` included, and each check's step, loss and time.
 
+    The time is processor seconds spent stepping.
     `gradient(point, step)` must depend on nothing else, so that a resumed run takes the same path.
     """
     if not state:
@@ -40,12 +41,12 @@ def descend(
         state.update(clock=torch.zeros(2, dtype=torch.float64), curve=torch.zeros(0, 3, dtype=torch.float64))
     point, average, clock = state["point"], state["average"], state["clock"]
     for step in range(int(clock[0]) + 1, schedule.steps + 1):
-        began = time.perf_counter()
+        began = time.process_time()
         point -= rule(gradient(point, step), step, state)
         average.lerp_(
             point, 2 / (step + 1) if schedule.averaged else 1.0
         )  # weights in proportion to the step
-        clock += torch.tensor([1, time.perf_counter() - began])
+        clock += torch.tensor([1, time.process_time() - began])
         if step % schedule.check_every == 0 or step == schedule.steps:
             lowest, loss = min([start_loss, *state["curve"][:, 1].tolist()]), validate(average)
             state["curve"] = torch.cat([state["curve"], clock.new_tensor([[step, loss, clock[1]]])])

@@ -32,7 +32,7 @@ ABLATION = {
         test_prompts=30,
         optimizer="fast",
         start_samples=1200,
-        min_gap=0.003,
+        min_gap=0.01,
         fast=Schedule(24, check_every=8, averaged=True, min_gain=0.02),
         adam=Schedule(100, check_every=25),
     ),

@@ -84,7 +84,7 @@ def read_run(folder: Path) -> Run:
         path = folder / name
         try:
             if path.suffix == ".csv":
-                tables[path.stem] = pd.read_csv(path, float_precision="round_trip")
+                tables[path.stem] = pd.read_csv(path)
             else:
                 arrays[path.stem] = safetensors.numpy.load_file(path)
         except (OSError, ValueError, safetensors.SafetensorError) as error:

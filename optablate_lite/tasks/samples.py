@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from optablate_lite.tasks.generated import Generated
 from optablate_lite.tasks.task import Prompt, Task
 
-_HASHED = 300  # of each generated split; they fix its templates, words, tokeniser and seed
+_HASHED = 30  # of each generated split; they fix its templates, words, tokeniser and seed
 
 
 def mean_prompts(task: Task, limit: int) -> Sequence[Prompt]:

@@ -23,7 +23,7 @@ Row = tuple[str, str, str | None]
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt's text and tokens, and its counterfactual's tokens. IOI also gives the right and wrong token."""
+    """A prompt's text and tokens, and its counterfactual's. IOI also gives the right and wrong token."""
 
     text: str
     tokens: Tokens
@@ -130,8 +130,8 @@ class Task:
         train, validation = _hold_out(prompts, round(VALIDATION_SHARE * len({p.tokens for p in prompts})))
         if spaced := [where for where, text, _ in rows + (test_rows or []) if text.endswith(" ")]:
             warnings.warn(
-                f"{len(spaced)} prompt(s) end in a space (first: {spaced[0]}). They are kept as they are, but "
-                "the space changes the last token, and so what the model predicts.",
+                f"{len(spaced)} prompt(s) end in a space (first: {spaced[0]}). They are kept as they are, "
+                "but the space changes the last token, and so what the model predicts.",
                 stacklevel=3,
             )
         return cls("prompts", train, validation, test, encoder, given_test=test_rows is not None)

@@ -15,7 +15,7 @@ STATISTICS = {
     "rank_correlation": ("Rank correlation with CF", "cf"),
     "median_ratio": ("Optimal gap ÷ method's gap\n(median component)", "optimal"),
 }
-OPTIMIZERS = {"adam": ("Plain Adam", INK), "ours": ("Fast start, then steps", STYLES["optimal"].color)}
+OPTIMIZERS = {"adam": ("Plain Adam", INK), "fast": ("Fast start, then steps", STYLES["optimal"].color)}
 
 
 def plot_split(gaps: Mapping[str, float]) -> Figure:
@@ -73,7 +73,7 @@ def plot_table1(ours: pd.DataFrame, paper: pd.DataFrame) -> Figure:
 def plot_optimizers(curves: pd.DataFrame) -> Figure:
     """Validation loss against time, a panel for each component, relative to the mean's (at 0 seconds).
 
-    `curves` has the columns component, optimizer ("adam" or "ours"), seconds and validation.
+    `curves` has the columns component, optimizer ("adam" or "fast"), seconds and validation.
     """
     components = curves["component"].unique()
     columns = min(len(components), 3)

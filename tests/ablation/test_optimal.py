@@ -9,7 +9,6 @@ from optablate_lite.ablation.constants import count_slots, mean_constants
 from optablate_lite.ablation.optimal import TrainingBatches
 from optablate_lite.ablation.scoring import PromptBatch
 from optablate_lite.engine.components import Component
-from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule
 from optablate_lite.runs.budgets import ABLATION
 

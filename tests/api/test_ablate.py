@@ -68,7 +68,7 @@ def test_hooks_refuse_what_they_cannot_ablate_rightly(model, load, task, result)
             other.run_with_hooks(given, fwd_hooks=result.hooks("a1.h2"))
     with pytest.raises(ValueError, match="has no counterfactual"):
         model.run_with_hooks(tokens, fwd_hooks=result.hooks("a1.h2", "cf"))
-    with pytest.raises(ValueError, match=r"no component 'm1'\. It has: m0, a1\.h2"):
+    with pytest.raises(ValueError, match=r"no component 'm1'\. It has: a1\.h2, m0"):
         result.hooks("m1")
 
 
@@ -97,7 +97,7 @@ def test_a_folder_holds_no_path_and_opens_without_torch(result, folder, model_fo
     )
     assert str(folder.parent) not in manifest
     assert str(model_folder().parent) not in manifest
-    code = "import sys, optablate_lite.cli, optablate_lite as oa; oa.load_run(sys.argv[1]).table; print(*sys.modules)"
+    code = "import sys, optablate_lite.cli; optablate_lite.load_run(sys.argv[1]).table; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code, folder], text=True).split()
 
 

@@ -20,9 +20,9 @@ def test_a_model_of_the_same_shape_has_another_fingerprint_and_no_path_in_its_na
 
 
 def test_a_model_that_the_engine_does_not_match_is_refused(model):
-    with model.hooks([("blocks.1.hook_mlp_out", lambda value, hook: 2 * value)]):
-        with pytest.raises(ValueError, match="differ from the model's"):
-            checked_engine(model)
+    hooks = [("blocks.1.hook_mlp_out", lambda value, hook: 2 * value)]
+    with model.hooks(hooks), pytest.raises(ValueError, match="differ from the model's"):
+        checked_engine(model)
 
 
 def test_other_objects_and_half_precision_are_refused(model_folder):

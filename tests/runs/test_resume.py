@@ -72,7 +72,8 @@ safetensors.torch.save_file = save
 runpy.run_path({__file__!r})["squares"]({str(tmp_path)!r}, [])
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -signal.SIGKILL
-    assert squares(tmp_path, computed := []) == [0, 1, 4, 9]
+    computed = []
+    assert squares(tmp_path, computed) == [0, 1, 4, 9]
     assert computed == [2, 3]
     assert sorted(contents(tmp_path)) == ["manifest.json", "squares.safetensors"]
 
@@ -88,14 +89,16 @@ def test_a_full_disk_keeps_the_finished_units(tmp_path, monkeypatch):
         with pytest.raises(OSError, match="No space"):
             squares(tmp_path, [])
     assert list(contents(tmp_path / "units")) == ["square.0.safetensors"]
-    assert squares(tmp_path, computed := []) == [0, 1, 4, 9]
+    computed = []
+    assert squares(tmp_path, computed) == [0, 1, 4, 9]
     assert computed == [1, 2, 3]
 
 
 def test_a_finished_run_is_neither_computed_again_nor_overwritten(tmp_path):
     squares(tmp_path, [])
     before = contents(tmp_path)
-    assert squares(tmp_path, computed := []) == [0, 1, 4, 9]
+    computed = []
+    assert squares(tmp_path, computed) == [0, 1, 4, 9]
     with pytest.raises(ValueError, match=r"other settings \(seed\)"):
         squares(tmp_path, computed, seed=1)
     assert (computed, contents(tmp_path)) == ([], before)
