@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import torch
+
 from optablate_lite.ablation.losses import Loss, kl_divergence
 from optablate_lite.api.binding import bind
 from optablate_lite.api.results import AblationResult
@@ -45,8 +47,11 @@ def ablate(
         progress: Show progress bars on standard error.
     """
     chosen = budgets.choose("budget", budget, budgets.ABLATION)
-    sweep = Sweep(model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed)
-    return run_sweep(sweep, sweep.work, _command(sweep, components is None), out, progress)
+    with torch.inference_mode(False):  # fitting needs gradients, whatever mode the caller is in
+        sweep = Sweep(
+            model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed
+        )
+        return run_sweep(sweep, sweep.work, _command(sweep, components is None), out, progress)
 
 
 def run_sweep(

@@ -55,6 +55,8 @@ class Sweep:
         optimizer: str | None = None,
         seed: int = 0,
     ) -> None:
+        if not isinstance(task, Task):
+            raise ValueError("The task must come from `ioi(model)` or `Task.from_prompts(model, prompts)`.")
         self.model, self.task, self.budget, self.loss, self.seed = model, task, budget, loss, seed
         self.optimizer = budget.optimizer if optimizer is None else optimizer
         choose("optimizer", self.optimizer, BATCH_SIZES)

@@ -41,6 +41,15 @@ def test_compatibility_mode_changes_no_gap(load, task, small_budget, architectur
     pd.testing.assert_frame_equal(*tables, rtol=1e-3)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_constants_are_fitted_even_where_the_caller_has_turned_gradients_off(
+    model, task, small_budget, result, mode
+):
+    with mode():
+        table = oa.ablate(model, task, ["a1.h2", "m0"], budget=small_budget).table
+    pd.testing.assert_frame_equal(table, result.table)
+
+
 def test_the_table_summarises_the_losses(result):
     assert result.table.method.tolist() == METHODS * 2
     for row in result.table.itertuples():
@@ -138,6 +147,7 @@ def test_a_loss_can_read_the_prompts_and_the_full_models_is_subtracted(model, ta
         ({"methods": ["average"]}, "Unknown method 'average'. Choose from: zero, mean"),
         ({"methods": ["cf"]}, "needs a counterfactual"),
         ({"components": ["a3.h0"]}, "a0.h0 to a2.h3"),
+        ({"task": TEXTS}, "Task.from_prompts"),
         ({"constants": "one"}, "per_position, shared"),
         ({"budget": "huge"}, "quick, book, paper"),
         ({"optimizer": "sgd"}, "fast, adam"),
@@ -148,7 +158,7 @@ def test_a_loss_can_read_the_prompts_and_the_full_models_is_subtracted(model, ta
 )
 def test_bad_arguments_are_refused_before_anything_is_written(model, tmp_path, arguments, message):
     with pytest.raises(ValueError, match=message):
-        oa.ablate(model, oa.Task.from_prompts(model, TEXTS), out=tmp_path / "run", **arguments)
+        oa.ablate(model, out=tmp_path / "run", **{"task": oa.Task.from_prompts(model, TEXTS)} | arguments)
     assert not (tmp_path / "run").exists()
 
 
