@@ -19,8 +19,8 @@ COMPONENTS = ("m0", "a9.h9", "a0.h10", "a6.h4", "a7.h8", "a1.h1")
 class Optimizers(Sweep):
     def __init__(self, model: Model, budget: AblationBudget, seed: int) -> None:
         if budget.name == "book":  # six components share the start, and may take a tenth of Adam's time
-            steps = Schedule(40, check_every=20, averaged=True, min_gain=0.01)
-            budget = replace(budget, validation_prompts=120, start_samples=3000, fast=steps)
+            steps = Schedule(90, check_every=30, averaged=True, min_gain=0.1)
+            budget = replace(budget, validation_prompts=120, start_samples=2400, fast=steps)
         super().__init__(
             model, ioi(model, seed), budget, COMPONENTS, optimizer="fast", methods="mean,optimal", seed=seed
         )
