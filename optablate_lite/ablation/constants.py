@@ -34,6 +34,8 @@ def sum_by_slot(
     values: Float[Tensor, "row width"], batch: Batch, slots: int
 ) -> Float[Tensor, "prompt slot width"]:
     padded = batch.padded(values) * batch.real[..., None]
+    if padded.shape[1] < slots:
+        padded = torch.nn.functional.pad(padded, (0, 0, 0, slots - padded.shape[1]))
     return torch.cat([padded[:, : slots - 1], padded[:, slots - 1 :].sum(1, keepdim=True)], dim=1)
 
 

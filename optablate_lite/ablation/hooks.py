@@ -15,6 +15,7 @@ from optablate_lite.engine.forward import Engine
 
 Hooks = list[tuple[str, Callable[..., Tensor | None]]]
 Values = Float[Tensor, "prompt pos width"]
+_TOKENS = "embed.hook_in"
 
 
 def constant_hooks(component: Component, constant: Constant, bias: Tensor | None) -> Hooks:
@@ -25,7 +26,7 @@ def constant_hooks(component: Component, constant: Constant, bias: Tensor | None
         _check_start(component, own[:, 0], shifted[0])
         return at_positions(shifted, torch.arange(own.shape[1], device=own.device)).expand_as(own)
 
-    return [_replace(component, replacement)]
+    return [_replace(component, replacement), (_TOKENS, _check_tokens)]
 
 
 def donor_hooks(
@@ -35,6 +36,7 @@ def donor_hooks(
     running: list[Tokens] = []
 
     def watch(tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
+        _check_tokens(tokens, hook)
         running[:] = map(tuple, tokens.tolist())
 
     @torch.no_grad()
@@ -45,7 +47,7 @@ def donor_hooks(
         _check_start(component, own[:, 0], values[0, 0])
         return torch.cat([values, own[:, values.shape[1] :]], dim=1)
 
-    return [("embed.hook_in", watch), _replace(component, replacement)]
+    return [_replace(component, replacement), (_TOKENS, watch)]
 
 
 def _replace(
@@ -59,6 +61,14 @@ def _replace(
 
     site = "hook_mlp_out" if component.head is None else "attn.hook_z"
     return f"blocks.{component.layer}.{site}", ablate
+
+
+def _check_tokens(tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
+    if (tokens[:, 1:2] == tokens[:, :1]).any():
+        raise ValueError(
+            "A prompt starts with BOS twice, which would shift every position. Use task.tokenize, and pad "
+            "a batch on the right."
+        )
 
 
 def _check_start(

@@ -28,7 +28,8 @@ def loss_gap(
     if loss is kl_divergence:
         gap = kl_divergence(full, ablated)
     else:
-        extra = {"prompts": prompts} if "prompts" in inspect.signature(loss).parameters else {}
+        arguments = inspect.signature(getattr(loss, "forward", loss)).parameters
+        extra = {"prompts": prompts} if "prompts" in arguments else {}
         gap = loss(full, ablated, **extra) - loss(full, full, **extra)
         if not isinstance(gap, Tensor) or gap.shape != (len(prompts),):
             raise ValueError("The loss must return a tensor with one number for each prompt.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from optablate_lite.ablation.constants import Constant
 from optablate_lite.ablation.losses import Loss
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
+from optablate_lite.engine.batch import MAX_TOKENS
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -33,16 +34,19 @@ class TrainingBatches:
     def __init__(self, engine: Engine, prompts: Sequence[Prompt], size: int, first: int, seed: int) -> None:
         self.engine, self.prompts, self.size = engine, prompts, min(size, len(prompts))
         self._first, self._seed = first, seed
-        self._kept: dict[int, PromptBatch] = {}
+        self._kept: dict[int, list[PromptBatch]] = {}
         self._bytes = 0
 
-    def __call__(self, step: int) -> PromptBatch:
+    def __call__(self, step: int) -> list[PromptBatch]:
+        """The step's prompts, in several parts if they are too long to back-propagate through at once."""
         if step in self._kept:
             return self._kept[step]
-        batch = PromptBatch(self.engine, [self.prompts[index] for index in self._indices(step)])
-        if self._bytes + batch.nbytes <= CACHE_BYTES:
-            self._kept[step], self._bytes = batch, self._bytes + batch.nbytes
-        return batch
+        prompts = [self.prompts[index] for index in self._indices(step)]
+        size = max(1, MAX_TOKENS // max(len(prompt.tokens) for prompt in prompts))
+        parts = [PromptBatch(self.engine, prompts[i : i + size]) for i in range(0, len(prompts), size)]
+        if (total := self._bytes + sum(part.nbytes for part in parts)) <= CACHE_BYTES:
+            self._kept[step], self._bytes = parts, total
+        return parts
 
     def distinct(self, first: int, steps: int) -> int:
         """How many different prompts there are in the `first` ones and the batches of so many steps."""
@@ -121,11 +125,11 @@ class Search:
         }
 
     def _gradient(self, component: Component, mean: Constant, loss: Loss, shift: Vector, step: int) -> Vector:
-        batch, shift = self.batches(step), shift.detach().requires_grad_()
-        with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(
-                batch.gaps(component, _shifted(mean, shift), loss).mean(), shift
-            )
+        shift, gradient = shift.detach().requires_grad_(), torch.zeros_like(shift)
+        for part in self.batches(step):
+            with torch.enable_grad():
+                share = part.gaps(component, _shifted(mean, shift), loss).sum() / self.batches.size
+                gradient += torch.autograd.grad(share, shift)[0]
         if not gradient.isfinite().all():
             raise ValueError(f"The gradient of the loss is NaN or infinite when {component} is ablated.")
         return gradient

@@ -14,7 +14,7 @@ from optablate_lite.ablation.methods import RandomDonor
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.models import checked_engine, describe
+from optablate_lite.engine.models import checked_engine, describe, same_model
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.files import Manifest
 from optablate_lite.tasks.samples import describe_task, mean_prompts
@@ -72,7 +72,7 @@ class Binding:
 def bind(manifest: Manifest, model: Model, task: Task | None, engine: Engine | None = None) -> Binding:
     """Refuses a model or a task other than the run's."""
     engine = engine or checked_engine(model)
-    if (ours := describe(engine))["fingerprint"] != manifest["model"]["fingerprint"]:
+    if not same_model(ours := describe(engine), manifest["model"]):
         raise ValueError(
             f"This run was made with {manifest['model']['name']}, and {ours['name']} has other weights."
         )

@@ -9,7 +9,10 @@ def summarize(result: AblationResult) -> str:
     table, methods = result.table, result.manifest["options"]["methods"]
     ranking = "optimal" if "optimal" in methods else methods[0]
     cells = table.assign(
-        cell=[f"{gap:.3g} ± {error:.1g}" for gap, error in zip(table.gap, table.stderr, strict=True)]
+        cell=[
+            f"{gap:.3g} ± {error:.1g}".removesuffix(" ± nan")
+            for gap, error in zip(table.gap, table.stderr, strict=True)
+        ]
     )
     ranked = table[table.method == ranking].sort_values("gap", ascending=False).component
     wide = cells.pivot(index="component", columns="method", values="cell").loc[ranked[:_TOP], methods]

@@ -1,5 +1,6 @@
 """An ablation job as stages of units: means, the fast start, a fit for each component, then scores."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -57,6 +58,7 @@ class Sweep:
     ) -> None:
         if not isinstance(task, Task):
             raise ValueError("The task must come from `ioi(model)` or `Task.from_prompts(model, prompts)`.")
+        seed = operator.index(seed)
         self.model, self.task, self.budget, self.loss, self.seed = model, task, budget, loss, seed
         self.optimizer = budget.optimizer if optimizer is None else optimizer
         choose("optimizer", self.optimizer, BATCH_SIZES)

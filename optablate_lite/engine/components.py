@@ -32,7 +32,9 @@ def parse_component(name: str) -> Component | None:
 def split_names(names: Iterable[str]) -> list[str]:
     """A list of names, given as one or as a comma-separated string."""
     return (
-        [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else list(names)
+        [name.strip() for name in names.split(",") if name.strip()]
+        if isinstance(names, str)
+        else list(map(str, names))
     )
 
 

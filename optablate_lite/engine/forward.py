@@ -38,6 +38,7 @@ class Engine:
         self.device = self.weights.embed.device
         self.name: str = cfg.model_name
         self.n_layers: int = cfg.n_layers
+        self.context: int = cfg.n_ctx
         self.n_heads: int = cfg.n_heads
         self.d_head: int = cfg.d_head
         self.d_model: int = cfg.d_model

@@ -1,9 +1,12 @@
 """Load a model, and build an engine that is checked against it."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path, PurePath
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from optablate_lite.engine.batch import pack
 from optablate_lite.engine.forward import Engine
@@ -46,11 +49,26 @@ def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     return model.eval()
 
 
-def describe(engine: Engine) -> dict[str, str]:
-    """The model's name (of a folder, only the last part) and fingerprint."""
+def describe(engine: Engine) -> dict[str, Any]:
+    """The model's name (of a folder, only the last part), its fingerprint, and a few of its predictions."""
     local = Path(engine.name).exists() or PurePath(engine.name).is_absolute()
     name = Path(engine.name).resolve().name if local else engine.name
-    return {"name": name, "fingerprint": engine.weights.fingerprint()}
+    log_probs = [round(value, 4) for value in _trial(engine)[1][:, :4].flatten().tolist()]
+    return {"name": name, "fingerprint": engine.weights.fingerprint(), "log_probs": log_probs}
+
+
+def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """A fingerprint survives rounding, and so small edits too. The predictions show those."""
+    pairs = zip(one["log_probs"], other["log_probs"], strict=True)
+    return one["fingerprint"] == other["fingerprint"] and all(abs(a - b) <= 2 * TOLERANCE for a, b in pairs)
+
+
+def _trial(engine: Engine) -> tuple[Tensor, Tensor]:
+    """Two fixed strings of tokens, and the engine's log-probabilities of what follows them."""
+    length = min(16, engine.context)
+    tokens = (torch.arange(2 * length).view(2, length) * 7919 + 13) % engine.d_vocab
+    batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
+    return tokens, engine.log_probs(engine.run_from(0, engine.embed(batch), batch))
 
 
 @torch.no_grad()
@@ -71,10 +89,7 @@ def checked_engine(model: Model) -> Engine:
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise ValueError(f"{engine.name} has weights that are NaN or infinite.")
 
-    shape = (2, min(16, model.cfg.n_ctx))
-    tokens = torch.randint(engine.d_vocab, shape, generator=torch.Generator().manual_seed(0))
-    batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
-    ours = engine.log_probs(engine.run_from(0, engine.embed(batch), batch))
+    tokens, ours = _trial(engine)
     modes = {module: module.training for module in [*model.modules(), *model.original_model.modules()]}
     try:
         for module in modes:

@@ -1,6 +1,7 @@
 """Our optimiser beside the paper's Adam, from the same mean and on the same engine."""
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -14,13 +15,19 @@ from optablate_lite.tasks.ioi import ioi
 # Two large effects on which the fast start alone does badly, and the heads of GPT-2 small that rank 32nd,
 # 63rd, 94th and 125th by the expansion's estimate of their mean gap, on training prompts.
 COMPONENTS = ("m0", "a9.h9", "a0.h10", "a6.h4", "a7.h8", "a1.h1")
+# To a budget. The start is smaller than a whole sweep's, since only six components share its cost.
+CHANGES: dict[str, dict[str, Any]] = {
+    "book": {
+        "validation_prompts": 120,
+        "start_samples": 2400,
+        "fast": Schedule(90, check_every=30, averaged=True, min_gain=0.1),
+    }
+}
 
 
 class Optimizers(Sweep):
     def __init__(self, model: Model, budget: AblationBudget, seed: int) -> None:
-        if budget.name == "book":  # six components share the start, and may take a tenth of Adam's time
-            steps = Schedule(90, check_every=30, averaged=True, min_gain=0.1)
-            budget = replace(budget, validation_prompts=120, start_samples=2400, fast=steps)
+        budget = replace(budget, **CHANGES.get(budget.name, {}))
         super().__init__(
             model, ioi(model, seed), budget, COMPONENTS, optimizer="fast", methods="mean,optimal", seed=seed
         )

@@ -46,7 +46,7 @@ def descend(
         average.lerp_(
             point, 2 / (step + 1) if schedule.averaged else 1.0
         )  # weights in proportion to the step
-        clock += torch.tensor([1, time.process_time() - began])
+        clock += clock.new_tensor([1, time.process_time() - began])
         if step % schedule.check_every == 0 or step == schedule.steps:
             lowest, loss = min([start_loss, *state["curve"][:, 1].tolist()]), validate(average)
             state["curve"] = torch.cat([state["curve"], clock.new_tensor([[step, loss, clock[1]]])])

@@ -56,7 +56,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest: Manifest = json.loads((folder / MANIFEST).read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
-        manifest["job"], manifest["complete"]
+        manifest["job"], manifest["complete"], manifest["model"]["log_probs"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{folder} is not a run folder: it has no {MANIFEST} written by optablate."

@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from optablate_lite.engine.models import same_model
 from optablate_lite.runs import files
 from optablate_lite.runs.files import Arrays, Manifest, Run
 from optablate_lite.runs.provenance import provenance
@@ -21,8 +22,8 @@ from optablate_lite.runs.units import Cost, InlineExecutor, Output, SavedCheckpo
 
 _UNITS, _LOCK = "units", ".lock"
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-# What fixes a run's numbers. The rest of the manifest only describes it.
-_IDENTITY = ("job", "model", "data", "seed", "budget", "options", "samples")
+# With the model, what fixes a run's numbers. The rest of the manifest only describes it.
+_IDENTITY = ("job", "data", "seed", "budget", "options", "samples")
 
 Results = tuple[dict[str, pd.DataFrame], dict[str, Arrays]]
 
@@ -134,7 +135,10 @@ def _is_complete(folder: Path, manifest: Manifest) -> bool:
     if files.MANIFEST not in held:
         raise ValueError(f"{folder} holds other files, such as {held[0]}. Choose a new or empty folder.")
     found = files.read_manifest(folder)
-    if differing := [name for key in _IDENTITY for name in _differences(key, found.get(key), manifest[key])]:
+    differing = [name for key in _IDENTITY for name in _differences(key, found.get(key), manifest[key])]
+    if not same_model(found["model"], manifest["model"]):
+        differing.insert(0, "model")
+    if differing:
         raise ValueError(
             f"{folder} holds a run with other settings ({', '.join(differing[:4])}). Nothing was changed; "
             "choose another folder."
@@ -146,5 +150,5 @@ def _differences(name: str, found: object, wanted: object) -> Iterator[str]:
     if isinstance(found, dict) and isinstance(wanted, dict):
         for key in found | wanted:
             yield from _differences(f"{name}.{key}", found.get(key), wanted.get(key))
-    elif found != wanted and name != "model.name":  # the fingerprint identifies a model
+    elif found != wanted:
         yield name

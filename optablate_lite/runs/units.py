@@ -47,9 +47,9 @@ class Output:
     def load(cls, path: Path, device: torch.device) -> Self:
         with safetensors.safe_open(path, "pt", str(device)) as file:
             names = file.keys()
-            return cls(
-                {name: file.get_tensor(name) for name in names}, Cost(**json.loads(file.metadata()["cost"]))
-            )
+            # Copied out of the file, since the rounding of a product depends on its operands' alignment.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            return cls(tensors, Cost(**json.loads(file.metadata()["cost"])))
 
 
 class SavedCheckpoint(Checkpoint):

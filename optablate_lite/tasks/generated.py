@@ -1,6 +1,7 @@
 """Prompts that are made on demand, for subtasks with more of them than anyone would list."""
 
 import itertools
+import operator
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,5 +41,6 @@ class Generated(Sequence[Prompt]):
 
 
 def generated_task(name: str, draw: Draw, encoder: Encoder, seed: int) -> Task:
+    seed = operator.index(seed)
     train, validation, test = (Generated(draw, split, seed) for split in _SIZES)
-    return Task(name, train, validation, test, encoder)
+    return Task(name, train, validation, test, encoder, seed)

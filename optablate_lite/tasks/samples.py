@@ -18,7 +18,7 @@ def scored_prompts(task: Task, limit: int) -> Sequence[Prompt]:
     return task.test if task.given_test else task.test[:limit]
 
 
-def describe_task(task: Task) -> dict[str, str]:
+def describe_task(task: Task) -> dict[str, str | int]:
     """Its source, how it was split, and a hash of its tokens. No text."""
     digest, generated = hashlib.sha256(), isinstance(task.train, Generated)
     for split in (task.train, task.validation, task.test):
@@ -33,4 +33,10 @@ def describe_task(task: Task) -> dict[str, str]:
         source, sampling = "the user's prompts", "test prompts given; a fifth of the others for validation"
     else:
         source, sampling = "the user's prompts", "a quarter for testing; a fifth of the others for validation"
-    return {"name": task.name, "source": source, "sampling": sampling, "sha256": digest.hexdigest()}
+    return {
+        "name": task.name,
+        "source": source,
+        "sampling": sampling,
+        "seed": task.seed,
+        "sha256": digest.hexdigest(),
+    }

@@ -1,6 +1,8 @@
 """A subtask: prompts to fit on, to choose on and to report on."""
 
 import hashlib
+import operator
+import random
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -86,6 +88,7 @@ class Task:
     validation: Sequence[Prompt] = field(repr=False)
     test: Sequence[Prompt] = field(repr=False)
     encoder: Encoder = field(repr=False)
+    seed: int
     # The user chose the test prompts, so no budget trims them, and means are over all the others.
     given_test: bool = field(default=False, repr=False)
 
@@ -114,12 +117,15 @@ class Task:
     def _from_rows(
         cls, model: Model, source: str, rows: list[Row], test_rows: list[Row] | None, seed: int
     ) -> Self:
-        encoder = Encoder(model)
+        encoder, seed = Encoder(model), operator.index(seed)
         prompts = _encode(encoder, rows)
         # Order by a hash of the tokens: it shuffles, keeps repeats together, and ignores the given order.
         prompts.sort(key=lambda prompt: (stable_hash(seed, prompt.tokens), prompt.counterfactual or ()))
         if test_rows is not None:
-            test = _encode(encoder, test_rows)
+            test, known = _encode(encoder, test_rows), {prompt.tokens for prompt in prompts}
+            if shared := sum(prompt.tokens in known for prompt in test):
+                message = f"{shared} test prompt(s) are training prompts too, so fitted gaps may be too low."
+                warnings.warn(message, stacklevel=3)
         elif (distinct := len({prompt.tokens for prompt in prompts})) < MIN_PROMPTS:
             raise ValueError(
                 f"{source}: {distinct} distinct prompts are too few to split into training, validation and "
@@ -128,13 +134,17 @@ class Task:
         else:
             prompts, test = _hold_out(prompts, max(2, round(TEST_SHARE * distinct)))
         train, validation = _hold_out(prompts, round(VALIDATION_SHARE * len({p.tokens for p in prompts})))
+        for split in (train, validation) if test_rows else (train, validation, test):
+            random.Random(seed).shuffle(
+                split
+            )  # a budget takes the first few, which must not be copies of one
         if spaced := [where for where, text, _ in rows + (test_rows or []) if text.endswith(" ")]:
             warnings.warn(
                 f"{len(spaced)} prompt(s) end in a space (first: {spaced[0]}). They are kept as they are, "
                 "but the space changes the last token, and so what the model predicts.",
                 stacklevel=3,
             )
-        return cls("prompts", train, validation, test, encoder, given_test=test_rows is not None)
+        return cls("prompts", train, validation, test, encoder, seed, given_test=test_rows is not None)
 
 
 def _rows(name: str, prompts: Iterable[str], counterfactuals: Iterable[str] | None) -> list[Row]:

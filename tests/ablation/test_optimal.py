@@ -79,9 +79,24 @@ def test_a_constant_does_not_depend_on_the_other_components_or_the_test_prompts(
 
 def test_steps_take_fresh_prompts_and_each_is_counted_once(engine, task):
     batches = TrainingBatches(engine, task.train[:70], 15, first=30, seed=0)
-    assert batches(2).prompts == task.train[45:60]
+    assert batches(2)[0].prompts == task.train[45:60]
     assert [batches.distinct(30, steps) for steps in (0, 2, 50)] == [30, 60, 70]
 
 
 def test_the_paper_budget_runs_the_papers_optimiser():
     assert (ABLATION["paper"].optimizer, ABLATION["paper"].adam.steps) == ("adam", 10_000)
+
+
+def test_a_step_taken_in_parts_is_the_same_step(model, task, small_budget, monkeypatch):
+    def curve():
+        return oa.ablate(model, task, ["m1"], ["optimal"], budget=small_budget).tables["curves"].validation
+
+    whole = curve()
+    monkeypatch.setattr("optablate_lite.ablation.optimal.MAX_TOKENS", 100)
+    assert curve().tolist() == pytest.approx(whole.tolist(), rel=1e-3)
+
+
+def test_the_start_takes_prompts_shorter_than_any_in_the_mean(engine, task):
+    means = mean_constants(engine, [Component(0, 1)], [task.train[0].tokens], slots=10)
+    ((_, g, _),) = sensitivity._samples(engine, means, [(0, 5, 6)], torch.Generator())
+    assert g.view(9, -1).any(1).tolist() == [True] * 2 + [False] * 7

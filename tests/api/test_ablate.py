@@ -176,3 +176,26 @@ def test_the_model_and_the_global_seed_are_left_as_they_were(load, task, small_b
     after = state()
     model.eval()
     assert after == before
+
+
+def test_a_slightly_edited_model_is_another_model(model_folder, task, small_budget, result, folder):
+    edited = oa.load_model(model_folder(), "cpu")
+    edited.blocks[1].mlp.b_out.data[0] += 0.3
+    with pytest.raises(ValueError, match=r"other settings \(model\)"):
+        oa.ablate(edited, task, ["a1.h2", "m0"], budget=small_budget, out=folder)
+    with pytest.raises(ValueError, match="other weights"):
+        oa.load_run(folder, edited)
+
+
+def test_a_numpy_seed_is_the_same_seed(model, small_budget, result):
+    seed = np.int64(0)
+    again = oa.ablate(model, oa.ioi(model, seed), ["a1.h2", "m0"], budget=small_budget, seed=seed)
+    pd.testing.assert_frame_equal(again.table, result.table)
+    assert oa.Task.from_prompts(model, TEXTS, seed=seed).test == oa.Task.from_prompts(model, TEXTS).test
+
+
+@pytest.mark.parametrize("method", ["mean", "resample"])
+def test_hooks_refuse_padding_on_the_left(model, task, result, method):
+    tokens = torch.nn.functional.pad(task.tokenize("Then the park"), (1, 0))
+    with pytest.raises(ValueError, match="BOS twice"):
+        model.run_with_hooks(tokens, fwd_hooks=result.hooks("m0", method))

@@ -3,14 +3,12 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.engine.components import select_components
-from optablate_lite.engine.models import checked_engine, choose_device, describe
+from optablate_lite.engine.models import checked_engine, choose_device, describe, same_model
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
 def test_the_fingerprint_ignores_compatibility_mode(load, architecture):
-    assert describe(checked_engine(load(architecture, False))) == describe(
-        checked_engine(load(architecture, True))
-    )
+    assert same_model(*(describe(checked_engine(load(architecture, raw))) for raw in (False, True)))
 
 
 def test_a_model_of_the_same_shape_has_another_fingerprint_and_no_path_in_its_name(load, engine):

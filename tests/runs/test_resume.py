@@ -14,7 +14,8 @@ from optablate_lite.runs import files, units
 from optablate_lite.runs.runner import run_job
 
 CPU = torch.device("cpu")
-SETTINGS = dict.fromkeys(["job", "model", "data", "seed", "budget", "options", "samples"], 0)
+SETTINGS = dict.fromkeys(["job", "data", "seed", "budget", "options", "samples"], 0)
+SETTINGS["model"] = {"fingerprint": "0", "log_probs": []}
 RESULTS = ["gaps.csv", "curves.csv", "constants.safetensors", "losses.safetensors"]
 
 

@@ -79,3 +79,14 @@ def test_a_task_refuses_a_model_with_another_tokeniser(model, load, task):
     task.encoder.require(load("llama"))
     with pytest.raises(ValueError, match="another tokeniser"):
         task.encoder.require(with_tokenizer(model, lambda tokenizer: tokenizer.add_tokens(["zebra"])))
+
+
+def test_the_first_few_of_a_split_are_not_copies_of_one_prompt(model):
+    task = oa.Task.from_prompts(model, TEXTS * 30)
+    assert all(len(set(split[:30])) == len(set(split)) for split in (task.validation, task.test))
+    assert len(set(task.train[:30])) > 8
+
+
+def test_test_prompts_that_are_also_for_training_get_a_warning(model):
+    with pytest.warns(UserWarning, match=r"2 test prompt\(s\) are training prompts too"):
+        oa.Task.from_prompts(model, TEXTS[:5], test_prompts=TEXTS[3:])
