@@ -19,8 +19,8 @@ COMPONENTS = ("m0", "a9.h9", "a0.h10", "a6.h4", "a7.h8", "a1.h1")
 CHANGES: dict[str, dict[str, Any]] = {
     "book": {
         "validation_prompts": 120,
-        "start_samples": 2400,
-        "fast": Schedule(90, check_every=30, averaged=True, min_gain=0.1),
+        "start_samples": 1200,
+        "fast": Schedule(120, check_every=40, averaged=True, min_gain=0.05),
     }
 }
 
