@@ -9,7 +9,6 @@ import optablate_lite as oa
 from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.engine.components import all_components
 from optablate_lite.engine.models import checked_engine
-from optablate_lite.experiments.reproduce import STORED
 
 PROMPTS = 60
 BATCH_SIZES = (5, 10, 15, 30, 60)
@@ -42,10 +41,11 @@ def with_engine(model, prompts, constants):
 
 
 def test_the_engine_against_hooks(gpt2):
-    stored, components = oa.load_run(STORED / "table1"), all_components(12, 12)
-    prompts = sorted(oa.ioi(gpt2).test[:PROMPTS], key=lambda prompt: len(prompt.tokens))
-    hooks = [stored.hooks(str(component), "mean") for component in components]
-    constants = {component: torch.tensor(stored.constant(str(component), "mean")) for component in components}
+    task, components = oa.ioi(gpt2), all_components(12, 12)
+    means = oa.ablate(gpt2, task, methods=["mean"], progress=False)
+    prompts = sorted(task.test[:PROMPTS], key=lambda prompt: len(prompt.tokens))
+    hooks = [means.hooks(str(component), "mean") for component in components]
+    constants = {component: torch.tensor(means.constant(str(component), "mean")) for component in components}
 
     hooked(gpt2, prompts, PROMPTS, hooks[:1])  # warms the allocator
     trials = {size: timed(hooked, gpt2, prompts, size, hooks[::52])[1] for size in BATCH_SIZES}
