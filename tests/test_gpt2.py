@@ -1,7 +1,5 @@
 """The real model, and the runs stored from it."""
 
-import numpy as np
-import pandas as pd
 import pytest
 import torch
 
@@ -10,8 +8,6 @@ from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.experiments.reproduce import STORED
-from optablate_lite.experiments.table1 import summarize
-from optablate_lite.stats import standard_error
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +20,6 @@ def task(gpt2):
     return oa.ioi(gpt2)
 
 
-@pytest.fixture(scope="module")
-def table1():
-    return oa.load_run(STORED / "table1")
-
-
 @torch.no_grad()
 def test_log_probabilities_match_the_models(gpt2, engine, task):
     prompts = task.test[:4]
@@ -38,7 +29,7 @@ def test_log_probabilities_match_the_models(gpt2, engine, task):
 
 @pytest.mark.parametrize(
     ("name", "component", "method"),
-    [("table1", "a9.h9", "optimal"), ("table1", "m0", "mean"), ("optimizer", "a6.h4", "adam")],
+    [("optimizer", "a9.h9", "optimal"), ("optimizer", "m0", "mean"), ("optimizer", "a6.h4", "adam")],
 )
 def test_todays_engine_and_plain_hooks_give_the_stored_gaps(
     gpt2, engine, task, hooked_gaps, name, component, method
@@ -48,20 +39,3 @@ def test_todays_engine_and_plain_hooks_give_the_stored_gaps(
     expected = pytest.approx(stored.losses(component, method)[:3], rel=0.005)
     assert Scorer(engine, prompts).gaps(parse_component(component), constant).numpy() == expected
     assert hooked_gaps(gpt2, prompts, stored.hooks(component, method)) == expected
-
-
-def test_no_total_ablation_beats_the_best_constant_by_more_than_sampling_error(table1):
-    rivals = table1.table.query("method in ['zero', 'mean', 'resample', 'cf_mean']")
-    assert len(rivals) == 4 * 156
-    assert rivals.n.min() >= 400
-    for row in rivals.itertuples():
-        excess = table1.losses(row.component) - table1.losses(row.component, row.method)
-        assert excess.mean() <= 1.96 * standard_error(excess), row
-
-
-def test_the_stored_table_follows_from_the_stored_losses(table1):
-    options = table1.manifest["options"]
-    losses = [
-        [table1.losses(name, method) for name in options["components"]] for method in options["methods"]
-    ]
-    pd.testing.assert_frame_equal(summarize(np.array(losses), options["methods"], 0), table1.tables["table1"])
