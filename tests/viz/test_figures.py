@@ -87,7 +87,7 @@ def test_plot_optimizers_divides_by_each_components_own_mean():
     rows = [
         (component, optimizer, seconds, scale * loss)
         for component, scale in [("a0.h0", 0.01), ("m0", 3)]
-        for optimizer, seconds, loss in [("adam", 9, 0.5), ("adam", 0, 1), ("fast", 0, 1), ("ours", 1, 0.25)]
+        for optimizer, seconds, loss in [("adam", 9, 0.5), ("adam", 0, 1), ("fast", 0, 1), ("fast", 1, 0.25)]
     ]
     figure = viz.plot_optimizers(
         pd.DataFrame(rows, columns=["component", "optimizer", "seconds", "validation"])
