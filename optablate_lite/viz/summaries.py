@@ -79,20 +79,21 @@ def plot_optimizers(curves: pd.DataFrame) -> Figure:
     columns = min(len(components), 3)
     rows = -(-len(components) // columns)
     figure, axes = panels(0.8 + 1.9 * rows, rows, columns)
+    times = curves["seconds"][curves["seconds"] > 0]
     for ax, component in zip(axes, components, strict=False):
         own = curves[curves["component"] == component].sort_values("seconds")
         ax.axhline(1, color=STYLES["mean"].color, linestyle=":", label="The mean")
         for optimizer, (label, color) in OPTIMIZERS.items():
-            curve = own[own["optimizer"] == optimizer]
+            curve = own[(own["optimizer"] == optimizer) & (own["seconds"] > 0)]
             relative = curve["validation"] / own["validation"].iloc[0]
-            ax.plot(curve["seconds"], relative, drawstyle="steps-post", color=color, label=label)
-        ax.set_xscale("symlog", linthresh=1, linscale=0.5)
-        ax.set(xlim=(0, 1.5 * curves["seconds"].max()), ylim=(0, None), title=component)
+            ax.plot(curve["seconds"], relative, marker=".", color=color, label=label)
+        ax.set_xscale("log")
+        ax.set(xlim=(times.min() / 3, 1.5 * times.max()), ylim=(0, 1.1), title=component)
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid()
     for ax in axes[len(components) :]:
         ax.set_axis_off()
-    figure.supxlabel("Seconds (log scale beyond 1)", size=10)
+    figure.supxlabel("Processor seconds (log scale)", size=10)
     figure.supylabel("Validation loss ÷ the mean's", size=10)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure

@@ -94,7 +94,7 @@ def test_plot_optimizers_divides_by_each_components_own_mean():
     )
     assert [ax.get_title() for ax in figure.axes] == ["a0.h0", "m0"]
     for ax in figure.axes:
-        assert np.concatenate([line.get_ydata() for line in ax.lines[1:]]) == pytest.approx([1, 0.5, 1, 0.25])
+        assert np.concatenate([line.get_ydata() for line in ax.lines[1:]]) == pytest.approx([0.5, 0.25])
 
 
 def test_plot_split_stacks_spoofing_on_the_optimal_gap():
