@@ -88,7 +88,7 @@ def plot_optimizers(curves: pd.DataFrame) -> Figure:
             relative = curve["validation"] / own["validation"].iloc[0]
             ax.plot(curve["seconds"], relative, marker=".", color=color, label=label)
         ax.set_xscale("log")
-        ax.set(xlim=(times.min() / 3, 1.5 * times.max()), ylim=(0, 1.1), title=component)
+        ax.set(xlim=(times.min() / 3, 1.5 * times.max()), ylim=(0, None), title=component)
         ax.xaxis.set_major_formatter("{x:g}")
         ax.grid()
     for ax in axes[len(components) :]:
