@@ -11,13 +11,28 @@ from optablate_lite.engine.batch import Tokens, batch_indices, pack
 from optablate_lite.engine.components import Component, all_components
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.fisher import Statistics, add_samples, empty_statistics, probe
+from optablate_lite.optimize.fisher import (
+    Expansion,
+    Statistics,
+    add_samples,
+    combine,
+    empty_statistics,
+    expand,
+    probe,
+)
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 # For a whole model's sums, and again for its kept samples. Shares go by the whole model, so that a
 # component's constant does not depend on which others were asked for.
 MEMORY_BYTES = 2**29
 _CHUNK = 30
+_SHORT = 10_000  # samples
+
+
+def spans(samples: int) -> list[range]:
+    """A long start is two units of work, so that it can be shared. More would each hold their own sums."""
+    middle = samples // (2 * _CHUNK) * _CHUNK
+    return [range(samples)] if samples <= _SHORT else [range(middle), range(middle, samples)]
 
 
 def gather_statistics(
@@ -26,20 +41,23 @@ def gather_statistics(
     prompts: Sequence[Prompt],
     samples: int,
     seed: int,
+    span: range,
     state: Checkpoint,
 ) -> dict[str, Tensor]:
-    """One forward and one backward pass for each sample, going round `prompts` if they run out."""
+    """One forward and one backward pass for each sample in `span`, going round `prompts` if they run out."""
     if not state:
         rows = _rows_kept(engine, len(next(iter(means.values()))), samples)
         state["seen"] = torch.tensor(0)
         for component, mean in means.items():
-            empty = empty_statistics(mean[1:].numel(), rows[component], engine.device)
+            kept = rows[component]
+            here = None if kept is None else len(range(span.start, min(span.stop, kept)))
+            empty = empty_statistics(mean[1:].numel(), here, engine.device)
             state.update({f"{component}/{name}": tensor for name, tensor in empty.items()})
-    statistics = {component: statistics_of(state, component) for component in means}
-    needed = max(len(each["rows"]) if "rows" in each else samples for each in statistics.values())
+    statistics = {component: _own(state, component) for component in means}
+    needed = max(len(each["rows"]) if "rows" in each else len(span) for each in statistics.values())
     while (seen := int(state["seen"])) < needed:
-        chunk = [prompts[index % len(prompts)].tokens for index in range(seen, min(seen + _CHUNK, samples))]
-        generator = torch.Generator().manual_seed(stable_hash(seed, "probe", seen))
+        chunk = [prompts[index % len(prompts)].tokens for index in span[seen : seen + _CHUNK]]
+        generator = torch.Generator().manual_seed(stable_hash(seed, "probe", span[seen]))
         for chosen in batch_indices(chunk):
             for component, g, y in _samples(engine, means, [chunk[index] for index in chosen], generator):
                 add_samples(statistics[component], seen, g, y)
@@ -49,7 +67,14 @@ def gather_statistics(
     return dict(state)
 
 
-def statistics_of(gathered: Mapping[str, Tensor], component: Component) -> Statistics:
+def expansion_of(gathered: Sequence[Mapping[str, Tensor]], component: Component) -> Expansion:
+    """From what `gather_statistics` found in each span."""
+    return expand(
+        combine([_own(part, component) for part in gathered]), sum(int(p["seen"]) for p in gathered)
+    )
+
+
+def _own(gathered: Mapping[str, Tensor], component: Component) -> Statistics:
     prefix = f"{component}/"
     return {name.removeprefix(prefix): tensor for name, tensor in gathered.items() if name.startswith(prefix)}
 

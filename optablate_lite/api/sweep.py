@@ -20,13 +20,12 @@ from optablate_lite.ablation.methods import (
 )
 from optablate_lite.ablation.optimal import BATCH_SIZES, CANDIDATES, Search, TrainingBatches
 from optablate_lite.ablation.scoring import Scorer
-from optablate_lite.ablation.sensitivity import gather_statistics, statistics_of
+from optablate_lite.ablation.sensitivity import expansion_of, gather_statistics, spans
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.components import Component, select_components
 from optablate_lite.engine.models import checked_engine, describe
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.fisher import expand
 from optablate_lite.runs.budgets import AblationBudget, choose
 from optablate_lite.runs.files import Arrays, Manifest
 from optablate_lite.runs.runner import Results, Runner
@@ -131,12 +130,13 @@ class Sweep:
         search = Search(batches, Scorer(self.engine, self.validation, self.loss), schedule, min_gap)
         if fast:
             gather = partial(gather_statistics, self.engine, means, train, self.samples, self.seed)
-            gathered = runner.stage("start", {"all": gather})["all"]
+            parts = {str(span.start): partial(gather, span) for span in spans(self.samples)}
+            gathered = runner.stage("start", parts)
 
         def unit(component: Component, state: Checkpoint) -> Tensors:
             if not fast:
                 return search.adam(component, means[component], state)
-            expansion = expand(statistics_of(gathered, component), int(gathered["seen"]))
+            expansion = expansion_of([gathered[name] for name in parts], component)
             return search.fast(component, means[component], expansion, state)
 
         found = runner.stage("fit" if fast else "adam", {str(c): partial(unit, c) for c in self.components})

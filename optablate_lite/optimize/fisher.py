@@ -5,6 +5,7 @@ prediction with respect to the value A. Back-propagating a `probe` gives a gradi
 every component at once. So Δ(mean + d) ≈ ½ E[(gᵀd − y)²] with y = gᵀ(A(x) − mean): a linear regression.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +51,13 @@ def add_samples(
         for name, new in (("rows", g), ("targets", y)):
             room = statistics[name][seen : seen + len(new)]
             room.copy_(new[: len(room)])
+
+
+def combine(parts: Sequence[Statistics]) -> Statistics:
+    """The statistics of all the parts' samples, in order."""
+    if "gram" in parts[0]:
+        return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 @dataclass(frozen=True)
