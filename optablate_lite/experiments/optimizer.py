@@ -55,12 +55,10 @@ class Optimizers(Sweep):
 
 def _race(runner: Runner, fast: Fits, adam: Fits) -> pd.DataFrame:
     """Validation gaps against processor time. Adam pays for its steps alone, and ours for everything."""
-    rows = []
+    rows, shared = [], sum(cost.cpu_seconds for cost in runner.costs["start"].values()) / len(fast)
     for component, fit in fast.items():
         name, (mean, start), curve = str(component), fit["starts"].tolist(), fit["curve"].tolist()
-        overhead = (
-            runner.costs["start"]["all"].cpu_seconds / len(fast) + runner.costs["fit"][name].cpu_seconds
-        )
+        overhead = shared + runner.costs["fit"][name].cpu_seconds
         overhead -= curve[-1][2] if curve else 0
         rows += [(name, optimizer, 0, 0.0, mean) for optimizer in ("fast", "adam")]
         rows += [

@@ -100,3 +100,17 @@ def test_the_start_takes_prompts_shorter_than_any_in_the_mean(engine, task):
     means = mean_constants(engine, [Component(0, 1)], [task.train[0].tokens], slots=10)
     ((_, g, _),) = sensitivity._samples(engine, means, [(0, 5, 6)], torch.Generator())
     assert g.view(9, -1).any(1).tolist() == [True] * 2 + [False] * 7
+
+
+@pytest.mark.parametrize("memory", [2**29, 2**18])
+def test_a_start_gathered_in_two_units_is_the_same_start(model, task, budget, monkeypatch, memory):
+    def starts():
+        chosen = budget(start_samples=150, min_gap=1e9)
+        result = oa.ablate(model, task, ["a1.h0", "m1"], ["optimal"], budget=chosen)
+        return result.tables["curves"].validation.tolist()
+
+    monkeypatch.setattr(sensitivity, "MEMORY_BYTES", memory)
+    whole = starts()
+    monkeypatch.setattr(sensitivity, "_SHORT", 0)
+    assert sensitivity.spans(150) == [range(60), range(60, 150)]
+    assert starts() == pytest.approx(whole, rel=1e-4)
