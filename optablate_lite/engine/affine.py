@@ -14,6 +14,11 @@ def _uses_onednn(device: torch.device) -> bool:
     return device.type == "cpu" and wide and torch.backends.mkldnn.is_available()
 
 
+def search_dtype(device: torch.device) -> torch.dtype:
+    """The precision for numbers that only steer a search: bf16 on a processor that has it."""
+    return torch.bfloat16 if _uses_onednn(device) and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
 def _pack(weight: Float[Tensor, "d_out d_in"]) -> Tensor:
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
     return packed
@@ -26,11 +31,11 @@ def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Affine:
-    """Values are always fp32. Gradients, which only steer a search, use bf16 on a processor that has it."""
+    """Takes and gives fp32. Values are multiplied in the weight's precision, gradients in `search_dtype`."""
 
     def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, " d_out"]) -> None:
         self.bias = bias
-        self._weight = _pack(weight.T) if _uses_onednn(weight.device) else weight.contiguous()
+        self._weight = _pack(weight.T) if _uses_onednn(weight.device) else weight.contiguous().float()
 
     @property
     def weight(self) -> Float[Tensor, "d_in d_out"]:
@@ -38,7 +43,10 @@ class Affine:
 
     @cached_property
     def _transposed(self) -> Tensor:
-        return _pack(self.weight.bfloat16() if torch.cpu._is_avx512_bf16_supported() else self.weight)
+        return _pack(self.weight.to(search_dtype(self.bias.device)))
+
+    def rounded(self, dtype: torch.dtype) -> "Affine":
+        return Affine(self.weight.to(dtype), self.bias)
 
     def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
         if not self._weight.is_mkldnn:

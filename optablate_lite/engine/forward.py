@@ -13,6 +13,7 @@ from optablate_lite.engine.components import Component
 from optablate_lite.engine.weights import Model, read_weights
 
 Stream = Float[Tensor, "row d_model"]
+Heads = Float[Tensor, "row head d_head"]
 Final = Float[Tensor, "prompt d_model"]  # the last residual stream, at each prompt's last token
 
 
@@ -20,7 +21,7 @@ Final = Float[Tensor, "prompt d_model"]  # the last residual stream, at each pro
 class BlockState:
     """What one block computed."""
 
-    z: Float[Tensor, "row head d_head"]
+    z: Heads
     mid: Stream  # after attention
     mlp: Stream  # the MLP's output
     post: Stream  # after the block
@@ -44,7 +45,7 @@ class Engine:
         self.d_model: int = cfg.d_model
         self.d_vocab: int = len(self.weights.unembed.bias)
         self._eps: float = cfg.eps
-        self._parallel: bool = cfg.parallel_attn_mlp
+        self.parallel: bool = cfg.parallel_attn_mlp
         self._activation = ACTIVATIONS[cfg.act_fn]
         self._frequencies = None
         if cfg.positional_embedding_type == "rotary":
@@ -62,15 +63,15 @@ class Engine:
 
     def block(self, layer: int, stream: Stream, batch: Batch, last_only: bool = False) -> BlockState:
         """Run one block; with `last_only`, the result has one row a prompt, for its last token."""
-        z = self._attend(layer, stream, batch, last_only)
+        z = self._heads(layer, stream, batch, last_only)
         if last_only:
             stream = stream[batch.last]
         mid = self.weights.blocks[layer].attn_out(z.flatten(1)).add_(stream)
-        mlp = self.mlp(layer, stream if self._parallel else mid)
+        mlp = self.mlp(layer, stream if self.parallel else mid)
         return BlockState(z, mid, mlp, mid + mlp)
 
     def mlp(self, layer: int, stream: Stream) -> Stream:
-        block, x = self.weights.blocks[layer], self._norm(stream)
+        block, x = self.weights.blocks[layer], self.norm(stream)
         if block.mlp_gate is None:
             return block.mlp_out(self._activation(block.mlp_in(x)))
         return block.mlp_out(self._activation(block.mlp_gate(x)) * block.mlp_in(x))
@@ -93,7 +94,7 @@ class Engine:
         change = ((value - clean.value(component)) * (batch.positions > 0)[:, None])[rows]
         if head is not None:
             change = change @ self.weights.blocks[layer].head_out[head]
-        if head is None or self._parallel:
+        if head is None or self.parallel:
             stream = clean.post[rows] + change
         else:
             stream = clean.mid[rows] + change
@@ -101,37 +102,33 @@ class Engine:
         return stream if last_block else self.run_from(layer + 1, stream, batch)
 
     def log_probs(self, final: Final) -> Float[Tensor, "prompt vocab"]:
-        return self.weights.unembed(self._norm(final)).log_softmax(-1)
+        return self.weights.unembed(self.norm(final)).log_softmax(-1)
 
-    def _norm(self, stream: Stream) -> Stream:
+    def norm(self, stream: Stream) -> Stream:
         norm = functional.rms_norm if self.weights.rms else functional.layer_norm
         return norm(stream, (self.d_model,), eps=self._eps)
 
-    def _attend(
-        self, layer: int, stream: Stream, batch: Batch, last_only: bool
-    ) -> Float[Tensor, "row head d_head"]:
-        block, x = self.weights.blocks[layer], self._norm(stream)
-        rows = batch.last if last_only else slice(None)
-        heads = (-1, self.d_head)
-        q = self._rotate(block.query(x[rows]).unflatten(1, heads), batch.positions[rows])
-        k, v = batch.padded(block.key_value(x)).unflatten(2, heads).transpose(1, 2).chunk(2, dim=1)
-        k = self._rotate(k.permute(2, 0, 1, 3), torch.arange(k.shape[2], device=self.device)).permute(
-            1, 2, 0, 3
-        )
+    def attend(self, q: Heads, k: Heads, v: Heads, batch: Batch, last_only: bool = False) -> Heads:
+        """z from the queries, keys and values of any heads. With `last_only`, q and z have a row a prompt."""
+        q = self._rotate(q, batch.positions[batch.last] if last_only else batch.positions)
+        k, v = (batch.padded(x).transpose(1, 2) for x in (self._rotate(k, batch.positions), v))
         if last_only:
-            return functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])[
-                :, :, 0
-            ]
+            z = functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])
+            return z[:, :, 0]
         z = functional.scaled_dot_product_attention(batch.padded(q).transpose(1, 2), k, v, is_causal=True)
         return z.transpose(1, 2).flatten(0, 1).index_select(0, batch.cells)
 
-    def _rotate(
-        self, x: Float[Tensor, "pos ... d_head"], positions: Tensor
-    ) -> Float[Tensor, "pos ... d_head"]:
+    def _heads(self, layer: int, stream: Stream, batch: Batch, last_only: bool) -> Heads:
+        block, x, heads = self.weights.blocks[layer], self.norm(stream), (-1, self.d_head)
+        q = block.query(x[batch.last] if last_only else x).unflatten(1, heads)
+        k, v = block.key_value(x).unflatten(1, heads).chunk(2, dim=1)
+        return self.attend(q, k, v, batch, last_only)
+
+    def _rotate(self, x: Heads, positions: Tensor) -> Heads:
         if self._frequencies is None:
             return x
         half = len(self._frequencies)
-        angles = torch.outer(positions.float(), self._frequencies).view(-1, *[1] * (x.ndim - 2), half)
+        angles = torch.outer(positions.float(), self._frequencies)[:, None]
         cos, sin = angles.cos(), angles.sin()
         a, b, rest = x.split([half, half, self.d_head - 2 * half], dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

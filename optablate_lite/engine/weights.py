@@ -6,7 +6,7 @@ written to the residual stream is centred. The model's own tensors are never cha
 
 import hashlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,17 @@ class Weights:
     blocks: tuple[Block, ...]
     unembed: Affine
     rms: bool
+
+    def rounded(self, dtype: torch.dtype) -> "Weights":
+        """The same maps, with their products taken in `dtype`."""
+
+        def block(exact: Block) -> Block:
+            maps: dict[str, Any] = {
+                k: v.rounded(dtype) for k, v in vars(exact).items() if isinstance(v, Affine)
+            }
+            return replace(exact, **maps)
+
+        return replace(self, blocks=tuple(map(block, self.blocks)), unembed=self.unembed.rounded(dtype))
 
     def fingerprint(self) -> str:
         """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
