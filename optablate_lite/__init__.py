@@ -5,21 +5,40 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optablate_lite.api.ablation import ablate
-    from optablate_lite.api.results import AblationResult, load_run
+    from optablate_lite.api.circuit_results import CircuitResult
+    from optablate_lite.api.circuits import find_circuit, score_circuit
+    from optablate_lite.api.loading import load_run
+    from optablate_lite.api.results import AblationResult
     from optablate_lite.engine.models import load_model
+    from optablate_lite.tasks.greater_than import greater_than
     from optablate_lite.tasks.ioi import ioi
     from optablate_lite.tasks.task import Task
 
-__all__ = ["AblationResult", "Task", "ablate", "ioi", "load_model", "load_run"]
+__all__ = [
+    "AblationResult",
+    "CircuitResult",
+    "Task",
+    "ablate",
+    "find_circuit",
+    "greater_than",
+    "ioi",
+    "load_model",
+    "load_run",
+    "score_circuit",
+]
 
 # Imported on first use, so that `--help` and reading stored results never wait for torch.
 _MODULES = {
     "AblationResult": "api.results",
+    "CircuitResult": "api.circuit_results",
     "Task": "tasks.task",
     "ablate": "api.ablation",
+    "find_circuit": "api.circuits",
+    "greater_than": "tasks.greater_than",
     "ioi": "tasks.ioi",
     "load_model": "engine.models",
-    "load_run": "api.results",
+    "load_run": "api.loading",
+    "score_circuit": "api.circuits",
 }
 
 

@@ -17,6 +17,12 @@ app = Typer(
     rich_markup_mode=None,
 )
 
+circuit = Typer(help="Find a circuit of edges, or score one.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(circuit, name="circuit")
+
+TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi or greater_than.")]
+Prompts = Annotated[Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")]
+TestPrompts = Annotated[Path | None, Option(metavar="FILE", help="By default, a quarter of --prompts.")]
 ModelName = Annotated[str, Option("--model", metavar="NAME_OR_FOLDER", help="A Hugging Face model.")]
 Budget = Annotated[str, Option(metavar="NAME", help="quick (minutes), book (hours) or paper (for a GPU).")]
 Seed = Annotated[
@@ -26,18 +32,15 @@ Device = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, cuda if present.")
 ]
 _OUT = "The run folder. The same command again resumes it."
+_ABLATIONS = "zero, mean, resample, optimal or cf"
 _RESUME = "Finished work is kept: repeat the command to resume."
 
 
 @app.command()
 def ablate(
-    task: Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi.")] = None,
-    prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")
-    ] = None,
-    test_prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="By default, a quarter of --prompts.")
-    ] = None,
+    task: TaskName = None,
+    prompts: Prompts = None,
+    test_prompts: TestPrompts = None,
     components: Annotated[
         str | None, Option(metavar="LIST", help="Such as a9.h9,m0. By default, all.")
     ] = None,
@@ -80,9 +83,60 @@ def ablate(
         print(f"Saved in {out}")
 
 
+@circuit.command()
+def find(
+    ablation: Annotated[str, Option(metavar="METHOD", help=f"What other edges carry: {_ABLATIONS}.")],
+    search: Annotated[str, Option(metavar="NAME", help="ugs, hcgs, eap, eap_ig, acdc or random.")] = "ugs",
+    edges: Annotated[str, Option(metavar="LIST", help="The most edges of each circuit.")] = "500",
+    task: TaskName = None,
+    prompts: Prompts = None,
+    test_prompts: TestPrompts = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/circuit-find"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Search for circuits of the given sizes, and measure their loss gaps."""
+    from optablate_lite.api import circuits, inputs, summary
+
+    with _reporting():
+        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = circuits.find_circuit(
+            loaded, subtask, ablation, edges, search=search, budget=budget, seed=seed, out=out
+        )
+        print(f"{summary.summarize(result)}\nSaved in {out}")
+
+
+@circuit.command()
+def score(
+    file: Annotated[Path, Argument(help="A circuit as JSON: MIB's form, or a list of edge names.")],
+    ablation: Annotated[str, Option(metavar="LIST", help=f"One or more of {_ABLATIONS}.")],
+    task: TaskName = None,
+    prompts: Prompts = None,
+    test_prompts: TestPrompts = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/circuit-score"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Measure the loss gap of a circuit that you have."""
+    from optablate_lite.api import circuits, inputs, summary
+    from optablate_lite.formats.circuits import read_circuit
+
+    with _reporting():
+        read_circuit(file)  # so that a bad file is refused without waiting for the model
+        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = circuits.score_circuit(loaded, subtask, file, ablation, budget=budget, seed=seed, out=out)
+        print(f"{summary.summarize(result)}\nSaved in {out}")
+
+
 @app.command()
 def reproduce(
-    name: Annotated[str, Argument(help="table1, or optimizer for ours beside the paper's.")],
+    name: Annotated[
+        str, Argument(help="table1, optimizer, circuits, circuits/ioi or circuits/greater_than.")
+    ],
     model: ModelName = "gpt2",
     out: Annotated[Path | None, Option(metavar="DIR", help=f"{_OUT}  [default: runs/NAME]")] = None,
     budget: Budget = "book",
@@ -90,7 +144,7 @@ def reproduce(
     device: Device = None,
     data_dir: Annotated[
         Path | None,
-        Option(metavar="DIR", exists=True, file_okay=False, help="Local corpora. IOI needs none."),
+        Option(metavar="DIR", exists=True, file_okay=False, help="Local corpora, where needed."),
     ] = None,
 ) -> None:
     """Run one of the book's experiments."""
@@ -99,7 +153,8 @@ def reproduce(
 
     with _reporting():
         out = out or Path("runs", name)
-        print(summary.summarize(experiments.reproduce(name, model, device, budget, seed, out)))
+        for result in experiments.reproduce(name, model, device, budget, seed, out):
+            print(summary.summarize(result))
         print(f"Saved in {out}")
 
 

@@ -1,6 +1,6 @@
 """Tiny random models, which load as real ones do: from a folder, through TransformerLens."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -113,7 +113,7 @@ def hooked_gaps():
     def hooked_gaps(model, prompts, hooks):
         gaps = []
         for prompt in prompts:
-            tokens = torch.tensor([prompt.tokens])
+            tokens = torch.tensor([prompt.tokens], device=model.cfg.device)
             full = model(tokens)[0, -1].double().log_softmax(-1)
             ablated = model.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].double().log_softmax(-1)
             gaps.append(float(full.exp() @ (full - ablated)))
@@ -123,12 +123,69 @@ def hooked_gaps():
 
 
 @pytest.fixture(scope="session")
+def edge_by_edge():
+    """Log-probabilities from plain TransformerLens hooks, which take one edge at a time.
+
+    `alpha` maps edge names to shares, and `replaced` each source to what it writes, `[position, d_model]`.
+    """
+    import torch
+
+    def run(model, tokens, alpha, replaced):
+        written, last = {}, model.cfg.n_layers - 1
+
+        def save(activation, hook, name):
+            written[name] = activation[0]
+
+        def save_heads(z, hook, layer):
+            for head in range(model.cfg.n_heads):
+                written[f"a{layer}.h{head}"] = z[0, :, head] @ model.W_O[layer, head]
+
+        def read(stream, destination):
+            for source, value in written.items():
+                if (edge := f"{source}->{destination}") in alpha:
+                    change = (1 - alpha[edge]) * (replaced[source] - value)
+                    stream = stream + change * (torch.arange(len(tokens)) > 0)[:, None]
+            return stream
+
+        def read_heads(streams, hook, layer, port):
+            group = model.cfg.n_heads // streams.shape[2]  # of heads that share keys and values
+            names = [f"a{layer}.h{head}<{port}>" for head in range(0, model.cfg.n_heads, group)]
+            return torch.stack(list(map(read, streams.unbind(2), names)), dim=2)
+
+        hooks = [("blocks.0.hook_resid_pre", partial(save, name="input"))]
+        for layer in range(last + 1):
+            at = f"blocks.{layer}"
+            hooks += [(f"{at}.hook_{x}_input", partial(read_heads, layer=layer, port=x)) for x in "qkv"]
+            hooks += [
+                (f"{at}.attn.hook_z", partial(save_heads, layer=layer)),
+                (f"{at}.hook_mlp_in", lambda stream, hook, name=f"m{layer}": read(stream, name)),
+                (f"{at}.hook_mlp_out", partial(save, name=f"m{layer}")),
+            ]
+        hooks.append((f"blocks.{last}.hook_resid_post", lambda stream, hook: read(stream, "logits")))
+        model.set_use_split_qkv_input(True)
+        model.set_use_hook_mlp_in(True)
+        try:
+            logits = model.run_with_hooks(torch.tensor([tokens]), fwd_hooks=hooks)
+        finally:
+            model.set_use_split_qkv_input(False)
+            model.set_use_hook_mlp_in(False)
+        return logits[0, -1].log_softmax(-1), written
+
+    return run
+
+
+@pytest.fixture(scope="session")
 def small_budget():
     """Adds the budget "test" for the whole session."""
+    from dataclasses import replace
+
     from optablate_lite.optimize.loop import Schedule
-    from optablate_lite.runs.budgets import ABLATION, AblationBudget
+    from optablate_lite.runs.budgets import ABLATION, CIRCUITS, AblationBudget, CircuitBudget
 
     steps = Schedule(4, check_every=2, averaged=True), Schedule(6, check_every=3)
     ABLATION["test"] = AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)
+    gates = {k: replace(v, steps=4, check_every=2, prompts=5) for k, v in CIRCUITS["quick"].gates.items()}
+    constants = replace(CIRCUITS["quick"].constants, schedule=steps[0], prompts=5)
+    CIRCUITS["test"] = CircuitBudget("test", 30, 5, 6, 60, 30, 2, gates, constants)
     yield "test"
-    del ABLATION["test"]
+    del ABLATION["test"], CIRCUITS["test"]

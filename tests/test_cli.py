@@ -4,6 +4,7 @@ from typer.testing import CliRunner
 
 import optablate_lite as oa
 from optablate_lite.cli import app
+from optablate_lite.experiments import circuits
 
 NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
 
@@ -13,8 +14,9 @@ def optablate(model_folder, small_budget, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(command):
-        job, *rest = command.split()
-        return CliRunner().invoke(app, [job, "--model", str(model_folder()), "--budget", small_budget, *rest])
+        return CliRunner().invoke(
+            app, [*command.split(), "--model", str(model_folder()), "--budget", small_budget]
+        )
 
     return run
 
@@ -58,6 +60,12 @@ def test_a_file_of_prompts_is_scored_and_none_of_its_text_is_stored(optablate, t
         ("ablate --task ioi --components m7", "MLPs m0 to m2"),
         ("ablate --task ioi --device mps", "Cannot use device 'mps'"),
         ("ablate --task ioi --out .", "holds other files"),
+        ("ablate --task greater_than", "This tokeniser has 0 such years"),
+        ("circuit find --task ioi --ablation cf_mean", "Choose from: zero, mean, resample, optimal, cf"),
+        ("circuit find --task ioi --ablation cf --search greedy", "Choose from: ugs, hcgs"),
+        ("circuit find --task ioi --ablation cf --edges 20,1e3", "whole numbers of edges"),
+        ("circuit find --task ioi --ablation cf", "1 to 262 edges"),
+        ("circuit score twins.csv --task ioi --ablation cf", "twins.csv, line 1: invalid JSON"),
         ("reproduce table2", "Unknown experiment 'table2'. Choose from: table1"),
     ],
 )
@@ -102,3 +110,31 @@ def test_both_optimisers_start_from_one_mean_and_are_scored_alike(optablate, mon
     steps = tables["race"].groupby("optimizer").step.agg(list)
     assert dict(steps) == {"fast": [0, 0, 2, 4], "adam": [0, 3, 6]}
     assert tables["race"].query("seconds == 0").validation.tolist() == [tables["curves"].validation[0]] * 2
+
+
+def test_a_circuit_that_was_found_scores_the_same_from_its_file(optablate):
+    found = optablate("circuit find --task ioi --ablation optimal --edges 40,20")
+    assert found.exit_code == 0
+    row = pd.read_csv("runs/circuit-find/frontier.csv").iloc[1]
+    assert f"{row.gap:.3g} ±" in found.stdout
+    scored = optablate(f"circuit score runs/circuit-find/{row.circuit} --task ioi --ablation optimal,cf")
+    assert scored.exit_code == 0
+    table = oa.load_run("runs/circuit-score").table
+    assert table.ablation.tolist() == ["optimal", "cf"]
+    assert (table.edges[0], table.gap[0]) == (row.edges, row.gap)
+    command = oa.load_run("runs/circuit-find").manifest["command"].replace("DIR", "runs/circuit-find")
+    assert optablate(command.removeprefix("optablate ")).stdout == found.stdout
+
+
+def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypatch):
+    monkeypatch.setitem(circuits.SIZES, "ioi", (200, 220, 240))
+    assert optablate("reproduce circuits/ioi").exit_code == 0
+    table = pd.read_csv("runs/circuits/ioi/frontier.csv")
+    four = ["cf", "mean", "optimal", "resample"]
+    assert dict(table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
+        **dict.fromkeys(["ugs", "random"], four),
+        **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
+    }
+    assert (table.edges <= table.max_edges).all()
+    result = oa.load_run("runs/circuits/ioi")
+    assert result.edges("random-cf-240") == result.edges("random-optimal-240") != result.edges("ugs-cf-240")

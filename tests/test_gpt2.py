@@ -1,5 +1,7 @@
 """The real model, and the runs stored from it."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import optablate_lite as oa
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.experiments.circuits import GPT2_SMALL
 from optablate_lite.experiments.reproduce import STORED
 
 
@@ -39,3 +42,24 @@ def test_todays_engine_and_plain_hooks_give_the_stored_gaps(
     expected = pytest.approx(stored.losses(component, method)[:3], rel=0.005)
     assert Scorer(engine, prompts).gaps(parse_component(component), constant).numpy() == expected
     assert hooked_gaps(gpt2, prompts, stored.hooks(component, method)) == expected
+
+
+def test_greater_than_prompts_are_as_published(gpt2):
+    task, decode = oa.greater_than(gpt2), gpt2.tokenizer.decode
+    centuries = set()
+    for prompt in task.test[:200]:
+        pattern = r"The \w+ lasted from the year (1[0-8])(\d\d) to the year \1"
+        century, digits = re.fullmatch(pattern, prompt.text).groups()
+        assert [decode(token) for token in prompt.tokens[7:9]] == [f" {century}", digits]
+        assert prompt.counterfactual == (
+            *prompt.tokens[:8],
+            *gpt2.tokenizer.encode("01", add_special_tokens=False),
+            *prompt.tokens[9:],
+        )
+        assert "01" < digits < "99"
+        centuries.add(century)
+    assert len(centuries) == 9
+
+
+def test_the_hand_found_circuits_are_tied_to_this_model(engine):
+    assert engine.weights.fingerprint() == GPT2_SMALL

@@ -1,7 +1,7 @@
 """`ablate`: the loss gap of each component under each method."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -12,7 +12,6 @@ from optablate_lite.api.results import AblationResult
 from optablate_lite.api.sweep import Sweep
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs import budgets
-from optablate_lite.runs.runner import Results, Runner, run_job
 from optablate_lite.tasks.task import Task
 
 
@@ -51,14 +50,17 @@ def ablate(
         sweep = Sweep(
             model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed
         )
-        return run_sweep(sweep, sweep.work, _command(sweep, components is None), out, progress)
+        flags = {
+            "components": None if components is None else sweep.components,
+            "methods": sweep.methods,
+            "constants": constants,
+            "optimizer": sweep.optimizer,
+        }
+        return run_sweep(sweep, sweep.command("ablate", flags), out, progress)
 
 
-def run_sweep(
-    sweep: Sweep, work: Callable[[Runner], Results], command: str, out: str | Path | None, progress: bool
-) -> AblationResult:
-    settings = sweep.settings | {"command": f"optablate {command} --out DIR"}
-    run = run_job(settings, work, out, sweep.engine.device, progress)
+def run_sweep(sweep: Sweep, command: str, out: str | Path | None, progress: bool) -> AblationResult:
+    run = sweep.run(command, out, progress)
     result = AblationResult(run, bind(run.manifest, sweep.model, sweep.task, sweep.engine))
     unfitted = set(result.table.query("winner == 'mean'").component)
     prompts = len(sweep.task.train)
@@ -75,20 +77,3 @@ def run_sweep(
             stacklevel=3,
         )
     return result
-
-
-def _command(sweep: Sweep, all_components: bool) -> str:
-    """The command line that does what this call did, loss aside."""
-    options, task = sweep.settings["options"], sweep.task
-    source = "--prompts FILE" + " --test-prompts FILE" * task.given_test
-    flags = {
-        "model": sweep.settings["model"]["name"],
-        "components": None if all_components else ",".join(options["components"]),
-        "methods": ",".join(sweep.methods),
-        "constants": options["constants"],
-        "optimizer": sweep.optimizer,
-        "budget": sweep.budget.name,
-        "seed": sweep.seed,
-    }
-    given = " ".join(f"--{flag} {value}" for flag, value in flags.items() if value is not None)
-    return f"ablate {source if task.name == 'prompts' else '--task ' + task.name} {given}"

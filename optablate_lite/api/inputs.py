@@ -6,10 +6,11 @@ from optablate_lite.engine.models import load_model
 from optablate_lite.engine.weights import Model
 from optablate_lite.formats.prompts import read_prompts
 from optablate_lite.runs.budgets import choose
+from optablate_lite.tasks.greater_than import greater_than
 from optablate_lite.tasks.ioi import ioi
 from optablate_lite.tasks.task import Task
 
-TASKS = {"ioi": ioi}
+TASKS = {"ioi": ioi, "greater_than": greater_than}
 
 
 def load_inputs(

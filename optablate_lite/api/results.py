@@ -1,21 +1,19 @@
-"""What a job returns, and the same thing read back from its folder. Only hooks need torch."""
+"""What `ablate` returns, and the same thing read back from its folder. Only hooks need torch."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from optablate_lite.runs.files import Run, read_run
+from optablate_lite.runs.files import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from optablate_lite.api.binding import Binding
-    from optablate_lite.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,12 @@ class AblationResult:
     @property
     def table(self) -> pd.DataFrame:
         """A row a component and method: gap, stderr, n and, for `optimal`, train_prompts and winner."""
-        return self._run.tables["gaps"].astype({"train_prompts": "Int64", "winner": "string"})
+        return self._run.results.tables["gaps"].astype({"train_prompts": "Int64", "winner": "string"})
 
     @property
     def tables(self) -> Mapping[str, pd.DataFrame]:
         """Every table of the run by its file's name, without `.csv`."""
-        return {name: table.copy() for name, table in self._run.tables.items()} | {"gaps": self.table}
+        return {name: table.copy() for name, table in self._run.results.tables.items()} | {"gaps": self.table}
 
     @property
     def manifest(self) -> Mapping[str, Any]:
@@ -42,13 +40,13 @@ class AblationResult:
 
     def losses(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
         """The gap on each test prompt, in the order of `task.test`."""
-        return self._run.arrays["losses"][self._key(component, method)].copy()
+        return self._run.results.arrays["losses"][self._key(component, method)].copy()
 
     def constant(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
         """`[slot, width]`: position p gets row min(p, slots - 1). Row 0 is the unablated value at BOS."""
-        if (key := self._key(component, method)) not in self._run.arrays["constants"]:
+        if (key := self._key(component, method)) not in self._run.results.arrays["constants"]:
             raise ValueError(f"The method {method!r} has no constant: its value depends on the prompt.")
-        return self._run.arrays["constants"][key].copy()
+        return self._run.results.arrays["constants"][key].copy()
 
     def hooks(self, component: str, method: str = "optimal") -> list[tuple[str, Callable[..., Any]]]:
         """Hooks that ablate `component`, for `model.run_with_hooks(tokens, fwd_hooks=...)`.
@@ -58,7 +56,7 @@ class AblationResult:
         from optablate_lite.api.binding import Binding
 
         key = self._key(component, method)
-        return (self._binding or Binding()).hooks(key, self._run.arrays["constants"].get(key))
+        return (self._binding or Binding()).hooks(key, self._run.results.arrays["constants"].get(key))
 
     def plot(self, top: int = 20) -> "Figure":
         """The `top` components' gaps under each method, with 95% intervals."""
@@ -74,25 +72,9 @@ class AblationResult:
 
     def _key(self, component: str, method: str) -> str:
         names = component.strip().lower(), method.strip().lower()
-        keys = [key.split("/") for key in self._run.arrays["losses"]]
+        keys = [key.split("/") for key in self._run.results.arrays["losses"]]
         for index, kind in enumerate(("component", "method")):
             if names[index] not in (held := sorted({key[index] for key in keys})):
                 listed = ", ".join(held if len(held) <= 12 else [*held[:2], "…", held[-1]])
                 raise ValueError(f"This run has no {kind} {names[index]!r}. It has: {listed}.")
         return "/".join(names)
-
-
-def load_run(folder: str | Path, model: Any = None, task: "Task | None" = None) -> AblationResult:
-    """Open a finished run folder.
-
-    With `model`, a run from any other model is refused, and hooks suit this one in or out of compatibility
-    mode. Hooks for `resample` and `cf` need the run's `task` as well.
-    """
-    run = read_run(Path(folder))
-    if model is None:
-        if task is not None:
-            raise ValueError("Give the model along with the task.")
-        return AblationResult(run)
-    from optablate_lite.api.binding import bind
-
-    return AblationResult(run, bind(run.manifest, model, task))

@@ -1,8 +1,6 @@
 """An ablation job as stages of units: means, the fast start, a fit for each component, then scores."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 
 import pandas as pd
@@ -12,7 +10,6 @@ from optablate_lite.ablation.constants import Constant, count_slots, mean_consta
 from optablate_lite.ablation.losses import Loss, describe_loss, kl_divergence, require_gradient
 from optablate_lite.ablation.methods import (
     METHODS,
-    RandomDonor,
     Replacement,
     Sources,
     counterfactual,
@@ -21,17 +18,16 @@ from optablate_lite.ablation.methods import (
 from optablate_lite.ablation.optimal import BATCH_SIZES, CANDIDATES, Search, TrainingBatches
 from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.ablation.sensitivity import expansion_of, gather_statistics, spans
+from optablate_lite.api.job import Job
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.components import Component, select_components
-from optablate_lite.engine.models import checked_engine, describe
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.budgets import AblationBudget, choose
-from optablate_lite.runs.files import Arrays, Manifest
-from optablate_lite.runs.runner import Results, Runner
+from optablate_lite.runs.files import Arrays, Results
+from optablate_lite.runs.runner import Runner
 from optablate_lite.runs.units import Tensors
 from optablate_lite.stats import standard_error
-from optablate_lite.tasks.samples import describe_task, mean_prompts, scored_prompts
 from optablate_lite.tasks.task import Task
 
 _PASSES = 8  # over a small training set, in the fast start; each pass draws new probes
@@ -40,9 +36,7 @@ Means = Mapping[Component, Constant]
 Fits = Mapping[Component, Tensors]
 
 
-class Sweep:
-    """Making one checks every argument; `work` is the long part."""
-
+class Sweep(Job):
     def __init__(
         self,
         model: Model,
@@ -55,21 +49,13 @@ class Sweep:
         optimizer: str | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(task, Task):
-            raise ValueError("The task must come from `ioi(model)` or `Task.from_prompts(model, prompts)`.")
-        seed = operator.index(seed)
-        self.model, self.task, self.budget, self.loss, self.seed = model, task, budget, loss, seed
+        super().__init__("ablate", model, task, budget, seed)
+        self.budget, self.loss, engine = budget, loss, self.engine
         self.optimizer = budget.optimizer if optimizer is None else optimizer
         choose("optimizer", self.optimizer, BATCH_SIZES)
         self.methods = select_methods(methods, task.train[0], task.test[0])
-        self.engine = engine = checked_engine(model)
-        task.encoder.require(model)
         self.components = select_components(components, engine.n_layers, engine.n_heads)
-        self.pool = mean_prompts(task, budget.mean_prompts)
-        self.validation = task.validation[: budget.validation_prompts]
-        self.test = scored_prompts(task, budget.test_prompts)
         self.samples = min(budget.start_samples, _PASSES * len(task.train))
-        self.donor = RandomDonor([prompt.tokens for prompt in self.pool], seed)
         self.slots = count_slots(constants, self.donor.pool)
         if "resample" in self.methods:
             for prompt in self.test:
@@ -77,20 +63,12 @@ class Sweep:
         trial = loss, task.train[:2], engine.d_vocab, engine.device
         if "optimal" in self.methods:
             require_gradient(*trial)
-        self.settings: Manifest = {
-            "job": "ablate",
-            "model": describe(engine),
-            "data": describe_task(task),
-            "seed": seed,
-            "budget": asdict(budget),
-            "options": {
-                "components": list(map(str, self.components)),
-                "methods": self.methods,
-                "constants": constants,
-                "optimizer": self.optimizer,
-                "loss": describe_loss(*trial),
-            },
-            "samples": {"means": len(self.pool), "validation": len(self.validation), "test": len(self.test)},
+        self.settings["options"] = {
+            "components": list(map(str, self.components)),
+            "methods": self.methods,
+            "constants": constants,
+            "optimizer": self.optimizer,
+            "loss": describe_loss(*trial),
         }
 
     def work(self, runner: Runner) -> Results:
@@ -111,7 +89,7 @@ class Sweep:
             f"{c}/{m}": value.cpu().numpy() for (c, m), value in values.items() if isinstance(value, Tensor)
         }
         tables = {"gaps": self.gaps(losses, fits), "curves": _curves(fits)}
-        return tables, {"constants": constants, "losses": losses}
+        return Results(tables, {"constants": constants, "losses": losses})
 
     def means(self, runner: Runner, prompts: Sequence[Tokens], name: str) -> Means:
         def unit(_: Checkpoint) -> Tensors:

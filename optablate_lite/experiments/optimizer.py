@@ -9,7 +9,8 @@ from optablate_lite.api.sweep import Fits, Sweep
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.loop import Schedule
 from optablate_lite.runs.budgets import AblationBudget
-from optablate_lite.runs.runner import Results, Runner
+from optablate_lite.runs.files import Results
+from optablate_lite.runs.runner import Runner
 from optablate_lite.tasks.ioi import ioi
 
 # Two large effects on which the fast start alone does badly, and the heads of GPT-2 small that rank 32nd,
@@ -35,7 +36,8 @@ class Optimizers(Sweep):
     def work(self, runner: Runner) -> Results:
         means = self.means(runner, self.donor.pool, "prompts")
         adam, fast = self.fit(runner, means, "adam"), self.fit(runner, means, "fast")
-        tables, arrays = self.report(runner, means, fast)
+        results = self.report(runner, means, fast)
+        tables, arrays = results.tables, results.arrays
         losses = self.score(runner, {(c, "adam"): fit["constant"] for c, fit in adam.items()})
         arrays["losses"] |= losses
         arrays["constants"] |= {f"{c}/adam": fit["constant"].cpu().numpy() for c, fit in adam.items()}
@@ -47,10 +49,8 @@ class Optimizers(Sweep):
             ]
         )
         seconds = race.groupby(["component", "optimizer"], as_index=False).seconds.max()
-        return tables | {
-            "optimizers": rows.rename(columns={"method": "optimizer"}).merge(seconds),
-            "race": race,
-        }, arrays
+        tables.update(optimizers=rows.rename(columns={"method": "optimizer"}).merge(seconds), race=race)
+        return results
 
 
 def _race(runner: Runner, fast: Fits, adam: Fits) -> pd.DataFrame:

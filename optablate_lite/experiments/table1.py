@@ -6,7 +6,8 @@ import pandas as pd
 from optablate_lite.api.sweep import Sweep
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.budgets import AblationBudget
-from optablate_lite.runs.runner import Results, Runner
+from optablate_lite.runs.files import Results
+from optablate_lite.runs.runner import Runner
 from optablate_lite.stats import Floats, bootstrap, rank_correlation
 from optablate_lite.tasks.ioi import ioi
 
@@ -16,9 +17,10 @@ class Table1(Sweep):
         super().__init__(model, ioi(model, seed), budget, seed=seed)
 
     def work(self, runner: Runner) -> Results:
-        tables, arrays = super().work(runner)
-        losses = [[arrays["losses"][f"{c}/{method}"] for c in self.components] for method in self.methods]
-        return tables | {"table1": summarize(np.array(losses), self.methods, self.seed)}, arrays
+        results = super().work(runner)
+        losses = [[results.arrays["losses"][f"{c}/{m}"] for c in self.components] for m in self.methods]
+        results.tables["table1"] = summarize(np.array(losses), self.methods, self.seed)
+        return results
 
 
 def summarize(losses: Floats, methods: list[str], seed: int) -> pd.DataFrame:

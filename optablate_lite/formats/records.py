@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-MAX_BYTES = 100_000_000
+from optablate_lite.formats.text import MAX_BYTES, read_text
+
 MAX_ROWS = 1_000_000  # Counted as lines, so that a file is refused before it is parsed.
 HEADER_ROWS = 50
 SEPARATORS = ",;\t|"
@@ -43,27 +44,11 @@ def read_records(path: str | Path, required: Sequence[str], optional: Sequence[s
 
 def _read_lines(path: Path) -> list[str]:
     """The file's lines, each with its line end as a newline."""
-    resave = "Save it as UTF-8 (in Excel: Save As, 'CSV UTF-8')."
-    try:
-        if not path.is_file():
-            raise ValueError(f"{path}: {'a folder, not a file' if path.is_dir() else 'no such file'}.")
-        if path.suffix.lower() not in (".txt", ".csv", ".tsv", ".jsonl"):
-            raise ValueError(f"{path.name}: the file must be .txt, .csv, .tsv or .jsonl.")
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"{path.name}: over the limit of {MAX_BYTES // 10**6} MB. Use a sample of it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path.name}: not UTF-8 text. {resave}") from None
-    except OSError as error:
-        raise ValueError(f"{path}: cannot be read ({error.strerror}).") from None
-    if "\0" in text:
-        row = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path.name}, row {row}: a NUL character, which is not plain text. {resave}")
+    if path.is_file() and path.suffix.lower() not in (".txt", ".csv", ".tsv", ".jsonl"):
+        raise ValueError(f"{path.name}: the file must be .txt, .csv, .tsv or .jsonl.")
+    text = read_text(path)
     if text.count("\n", 0, -1) >= MAX_ROWS:
         raise ValueError(f"{path.name}: over the limit of {MAX_ROWS:,} rows. Use a sample of it.")
-    # A table pasted with its Markdown fence: the fence's lines become empty, so rows keep their numbers.
-    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
-        text = fenced[1] + fenced[2]
     if not text.strip():
         raise ValueError(f"{path.name}: the file has no rows of data.")
     # str.splitlines would also split at form feeds and Unicode's line separators.

@@ -1,9 +1,11 @@
 """How much work a job does. A budget is data: every one of them runs the same code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from optablate_lite.circuits.constants import ConstantFit, ConstantSteps
+from optablate_lite.circuits.gates import GateSchedule
 from optablate_lite.optimize.loop import Schedule
 
 Choice = TypeVar("Choice")
@@ -57,6 +59,87 @@ ABLATION = {
         min_gap=0.0,
         fast=Schedule(2000, check_every=200, averaged=True),
         adam=Schedule(10_000, check_every=1000),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class CircuitBudget:
+    name: str
+    mean_prompts: int
+    validation_prompts: int
+    test_prompts: int
+    train_prompts: int  # searches and fits go round so many
+    attribution_prompts: int
+    acdc_prompts: int
+    gates: Mapping[str, GateSchedule]  # of UGS and HCGS, by ablation
+    constants: ConstantFit
+
+
+def _our_gates(steps: int, check_every: int) -> dict[str, GateSchedule]:
+    plain = GateSchedule(steps, check_every)
+    optimal = replace(plain, constants=ConstantSteps("fast", 0.1))
+    return dict.fromkeys(["zero", "mean", "resample", "cf"], plain) | {"optimal": optimal}
+
+
+def _authors_gates(
+    slower: int = 1, steps: int = 3000, constants: ConstantSteps | None = None
+) -> GateSchedule:
+    return GateSchedule(
+        steps,
+        check_every=500,
+        prompts=5,
+        masks=12,
+        window=1.0,
+        start=(1.0, 0.0),
+        loosened=None,
+        rates=((1e-4, 0.15 / slower), (5e-4, 0.1 / slower), (10.0, 0.05 / slower)),
+        memory=0.995,
+        clip=5.0,
+        head_price=2e-4,
+        constants=constants,
+    )
+
+
+CIRCUITS = {
+    "quick": CircuitBudget(
+        "quick",
+        mean_prompts=240,
+        validation_prompts=60,
+        test_prompts=120,
+        train_prompts=3600,
+        attribution_prompts=240,
+        acdc_prompts=5,
+        gates=_our_gates(240, check_every=60),
+        constants=ConstantFit(ConstantSteps("fast", 0.1), Schedule(120, check_every=40, averaged=True)),
+    ),
+    "book": CircuitBudget(
+        "book",
+        mean_prompts=1200,
+        validation_prompts=240,
+        test_prompts=420,
+        train_prompts=36_000,
+        attribution_prompts=960,
+        acdc_prompts=30,
+        gates=_our_gates(1200, check_every=200),
+        constants=ConstantFit(ConstantSteps("fast", 0.1), Schedule(2400, check_every=300, averaged=True)),
+    ),
+    "paper": CircuitBudget(
+        "paper",
+        mean_prompts=10_000,
+        validation_prompts=1200,
+        test_prompts=10_000,
+        train_prompts=750_000,
+        attribution_prompts=10_000,
+        acdc_prompts=100,
+        gates={
+            "zero": _authors_gates(),
+            "mean": _authors_gates(),
+            "resample": _authors_gates(slower=2),
+            "cf": _authors_gates(slower=5),
+            "optimal": _authors_gates(steps=6000, constants=ConstantSteps("adam", 0.002)),
+        },
+        constants=ConstantFit(ConstantSteps("adam", 0.01), Schedule(10_000, check_every=500), prompts=75),
     ),
 }
 

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,30 @@ Arrays = dict[str, NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
+class Results:
+    """Each table is `NAME.csv`, each set of arrays `NAME.safetensors`, and each document `NAME.json`."""
+
+    tables: dict[str, pd.DataFrame]
+    arrays: dict[str, Arrays]
+    documents: dict[str, Any] = field(default_factory=dict)
+
+    def files(self) -> dict[str, bytes]:
+        return (
+            {f"{k}.csv": v.to_csv(index=False, lineterminator="\n").encode() for k, v in self.tables.items()}
+            | {f"{k}.safetensors": safetensors.numpy.save(v) for k, v in self.arrays.items()}
+            | {
+                f"{k}.json": json.dumps(v, allow_nan=False).encode() + b"\n"
+                for k, v in self.documents.items()
+            }
+        )
+
+
+@dataclass(frozen=True)
 class Run:
-    """A finished run. Each table is `NAME.csv`, and each set of arrays `NAME.safetensors`."""
+    """A finished run."""
 
     manifest: Manifest
-    tables: Mapping[str, pd.DataFrame]
-    arrays: Mapping[str, Arrays]
+    results: Results
 
 
 @contextmanager
@@ -68,10 +86,9 @@ def read_manifest(folder: Path) -> Manifest:
 
 def write_run(folder: Path, run: Run) -> None:
     """The manifest goes last, since it is what marks the run as complete."""
-    for name, table in run.tables.items():
-        write_atomically(folder / f"{name}.csv", table.to_csv(index=False, lineterminator="\n").encode())
-    for name, arrays in run.arrays.items():
-        write_atomically(folder / f"{name}.safetensors", safetensors.numpy.save(arrays))
+    for name, content in run.results.files().items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_atomically(folder / name, content)
     write_manifest(folder, run.manifest)
 
 
@@ -79,14 +96,16 @@ def read_run(folder: Path) -> Run:
     manifest = read_manifest(folder)
     if not manifest["complete"]:
         raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
-    tables, arrays = {}, {}
+    results = Results({}, {})
     for name in manifest["files"]:
-        path = folder / name
+        path, key = folder / name, name.rpartition(".")[0]
         try:
             if path.suffix == ".csv":
-                tables[path.stem] = pd.read_csv(path)
+                results.tables[key] = pd.read_csv(path)
+            elif path.suffix == ".json":
+                results.documents[key] = json.loads(path.read_bytes())
             else:
-                arrays[path.stem] = safetensors.numpy.load_file(path)
+                results.arrays[key] = safetensors.numpy.load_file(path)
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise ValueError(f"{path} is missing or damaged ({error}).") from error
-    return Run(manifest, tables, arrays)
+    return Run(manifest, results)

@@ -9,14 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from optablate_lite.engine.models import same_model
 from optablate_lite.runs import files
-from optablate_lite.runs.files import Arrays, Manifest, Run
+from optablate_lite.runs.files import Manifest, Results, Run
 from optablate_lite.runs.provenance import provenance
 from optablate_lite.runs.units import Cost, InlineExecutor, Output, SavedCheckpoint, Tensors, Unit, execute
 
@@ -24,8 +23,6 @@ _UNITS, _LOCK = "units", ".lock"
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 # With the model, what fixes a run's numbers. The rest of the manifest only describes it.
 _IDENTITY = ("job", "data", "seed", "budget", "options", "samples")
-
-Results = tuple[dict[str, pd.DataFrame], dict[str, Arrays]]
 
 
 @dataclass
@@ -95,9 +92,9 @@ def run_job(
 
     def finish() -> Run:
         runner = Runner(folder, device, progress)
-        tables, arrays = work(runner)
-        names = [f"{name}.csv" for name in tables] + [f"{name}.safetensors" for name in arrays]
-        return Run(manifest | {"complete": True, "compute": runner.spent(), "files": names}, tables, arrays)
+        results = work(runner)
+        done = {"complete": True, "compute": runner.spent(), "files": list(results.files())}
+        return Run(manifest | done, results)
 
     if folder is None:
         return finish()

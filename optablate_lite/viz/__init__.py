@@ -3,21 +3,26 @@
 A `gaps` table has the columns component, method, gap, stderr and n, for any components and methods.
 """
 
-from optablate_lite.viz.explorers import attention_frame, head_explorer, toy_explorer
+from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
 from optablate_lite.viz.figure import show
+from optablate_lite.viz.frontier import plot_frontier, plot_searches
 from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
 from optablate_lite.viz.style import STYLES
 from optablate_lite.viz.summaries import plot_curves, plot_optimizers, plot_split, plot_table1
-from optablate_lite.viz.widgets import prediction_widget
+from optablate_lite.viz.widgets import knockout_widget, prediction_widget
 
 __all__ = [
     "STYLES",
     "attention_frame",
+    "circuit_explorer",
     "head_explorer",
+    "knockout_widget",
     "plot_claim",
     "plot_curves",
+    "plot_frontier",
     "plot_gaps",
     "plot_optimizers",
+    "plot_searches",
     "plot_split",
     "plot_table1",
     "prediction_widget",

@@ -1,7 +1,7 @@
 """Explorers: small pages that need no kernel and no network, each in its own frame."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from optablate_lite.viz.style import STYLES, in_order
+from optablate_lite.viz.style import SEARCHES, STYLES, in_order
 
 
 def asset(name: str) -> str:
@@ -57,6 +57,40 @@ def head_explorer(gaps: pd.DataFrame) -> Frame:
         cells.setdefault(row["component"], {})[row["method"]] = [row["gap"], 1.96 * row["stderr"]]
     title = "Loss gaps by layer and head"
     return explorer("heads", title, 620, cells=cells, methods=in_order(gaps["method"]))
+
+
+def circuit_explorer(
+    frontiers: Mapping[str, pd.DataFrame],
+    edges: Callable[[str, str], Sequence[str]],
+    roles: Mapping[str, Mapping[str, str]],
+    n_layers: int,
+    n_heads: int,
+) -> Frame:
+    """Each task's curves, with the circuit at a chosen point drawn beside them.
+
+    `edges(task, circuit)` names the edges of a row's circuit, and `roles[task]` the hand-found heads' jobs.
+    """
+    tasks = {}
+    for task, table in frontiers.items():
+        rows = table.sort_values("edges").assign(margin=1.96 * table["stderr"].fillna(0))
+        tasks[task] = {
+            "ablations": in_order(table["ablation"]),
+            "points": rows[["search", "ablation", "edges", "gap", "margin", "circuit"]].to_dict("records"),
+            "circuits": {file: _by_destination(edges(task, file)) for file in table["circuit"].unique()},
+            "roles": roles.get(task, {}),
+        }
+    labels = {name: look.label for name, look in SEARCHES.items()}
+    title = "Circuits along the curves"
+    return explorer("circuit", title, 640, tasks=tasks, searches=labels, layers=n_layers, heads=n_heads)
+
+
+def _by_destination(edges: Sequence[str]) -> dict[str, str]:
+    """Each destination's sources in one string, which keeps the page small."""
+    sources: dict[str, list[str]] = {}
+    for edge in edges:
+        source, destination = edge.split("->")
+        sources.setdefault(destination.replace("<", " ").removesuffix(">"), []).append(source)
+    return {destination: " ".join(names) for destination, names in sources.items()}
 
 
 def toy_explorer(

@@ -1,4 +1,4 @@
-"""How each ablation method looks, through the whole book."""
+"""How each ablation method and each search looks, through the whole book."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,6 +20,26 @@ STYLES = {
     "cf_mean": Style("CF-mean", "#56B4E9", "v", "its mean on twin prompts"),
     "optimal": Style("Optimal", "#D55E00", "D", "the best constant"),
     "cf": Style("CF", "#009E73", "P", "its value on a twin prompt", total=False),
+}
+
+
+class SearchStyle(NamedTuple):
+    label: str
+    marker: str
+    line: str = ""
+    size: float = 5
+
+
+# Colour is taken by the ablation, so searches differ in marker and line.
+SEARCHES = {
+    "ugs": SearchStyle("UGS", "o", "-"),
+    "hcgs": SearchStyle("HCGS", "s", "--"),
+    "acdc": SearchStyle("ACDC", "D", "-."),
+    "eap_ig": SearchStyle("EAP-IG", "^", ":"),
+    "eap": SearchStyle("EAP", "v", ":"),
+    "manual": SearchStyle("Hand-found", "*", size=12),
+    "given": SearchStyle("Given circuit", "*", size=12),
+    "random": SearchStyle("Random", "x", size=7),
 }
 INK, GREY, PALE = "#222832", "#6B7280", "#E5E7EB"
 

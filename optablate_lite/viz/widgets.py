@@ -65,3 +65,48 @@ def prediction_widget(
     return ipywidgets.VBox(
         [text, ipywidgets.Box([layer, head, method], layout={"flex_flow": "wrap"}), result]
     )
+
+
+def knockout_widget(measure: Callable[[list[str]], tuple[int, float]], edges: Sequence[str]) -> Any:
+    """Controls that take edges out of a circuit, above the gap of what is left.
+
+    `measure(kept)` returns how many of those edges do not dangle, and their loss gap.
+    """
+    import ipywidgets
+
+    nodes = {edge: edge.partition("<")[0].split("->") for edge in edges}
+    node = ipywidgets.Dropdown(
+        options=list(dict.fromkeys(n for pair in nodes.values() for n in pair)), description="Node"
+    )
+    listed = ipywidgets.SelectMultiple(description="Its edges", rows=10)
+    knock, restore = (ipywidgets.Button(description=text) for text in ("Knock out selected", "Restore all"))
+    result, out = ipywidgets.HTML(), set[str]()
+    whole = measure(list(edges))
+
+    def list_edges(_change: object = None) -> None:
+        listed.options = [edge for edge in edges if node.value in nodes[edge] and edge not in out]
+
+    def report(size: int, gap: float) -> None:
+        names = escape(", ".join(edge for edge in edges if edge in out))
+        result.value = f"<p>The whole circuit: {whole[0]:,} edges, gap {whole[1]:.3g} nats.</p>" + bool(
+            out
+        ) * (
+            f"<p>Now: <b>{size:,} edges, gap {gap:.3g} nats</b>. Knocked out: {names}. "
+            f"{whole[0] - len(out) - size} more were left dangling.</p>"
+        )
+        list_edges()
+
+    def knock_out(_button: object) -> None:
+        out.update(listed.value)
+        result.value = "Running…"
+        report(*measure([edge for edge in edges if edge not in out]))
+
+    def restore_all(_button: object) -> None:
+        out.clear()
+        report(*whole)
+
+    node.observe(list_edges, names="value")
+    knock.on_click(knock_out)
+    restore.on_click(restore_all)
+    report(*whole)
+    return ipywidgets.VBox([node, listed, ipywidgets.HBox([knock, restore]), result])

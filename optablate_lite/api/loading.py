@@ -1,0 +1,29 @@
+"""`load_run`: any job's result, read back from its folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from optablate_lite.api.circuit_results import CircuitResult
+from optablate_lite.api.results import AblationResult
+from optablate_lite.runs.files import read_run
+
+if TYPE_CHECKING:
+    from optablate_lite.tasks.task import Task
+
+
+def load_run(
+    folder: str | Path, model: Any = None, task: "Task | None" = None
+) -> AblationResult | CircuitResult:
+    """Open a finished run folder.
+
+    With `model`, a run from any other model is refused, and hooks suit this one in or out of compatibility
+    mode. Hooks for `resample` and `cf` need the run's `task` as well.
+    """
+    run, binding = read_run(Path(folder)), None
+    if model is not None:
+        from optablate_lite.api.binding import bind
+
+        binding = bind(run.manifest, model, task)
+    elif task is not None:
+        raise ValueError("Give the model along with the task.")
+    return CircuitResult(run) if run.manifest["job"] == "circuit" else AblationResult(run, binding)

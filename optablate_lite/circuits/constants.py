@@ -1,0 +1,66 @@
+"""A circuit's constants under optimal ablation: one for each source, at every position but the first."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.ablation.methods import Replacement
+from optablate_lite.circuits.graph import Circuit
+from optablate_lite.circuits.problem import Gradients, Problem
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.loop import Schedule, descend
+from optablate_lite.optimize.steps import Recent, Rule, Vector, adam
+
+Start = TypeVar("Start", Tensor, Replacement)
+
+
+@dataclass(frozen=True)
+class ConstantSteps:
+    optimizer: str  # "fast" or "adam"
+    rate: float
+
+    def rule(self, spread: Vector) -> Rule:
+        return Recent(spread, self.rate) if self.optimizer == "fast" else partial(adam, rate=self.rate)
+
+    def gradient(self, sampled: Gradients) -> Tensor:
+        """In the form that the rule takes. The fast one's rate is a share of the gap."""
+        if not sampled.constants.isfinite().all():
+            raise ValueError("The gradient of the loss is NaN or infinite for the circuit's constants.")
+        if self.optimizer == "adam":
+            return sampled.constants.mean(0)
+        return sampled.constants / sampled.gaps.mean().clamp(min=1e-6)
+
+
+@dataclass(frozen=True)
+class ConstantFit:
+    steps: ConstantSteps
+    schedule: Schedule
+    prompts: int = 15
+
+
+def with_shift(start: Start, shift: Vector) -> Start:
+    """Constants moved by `shift` at every position but the first. Donors have nothing to move."""
+    return torch.cat([start[:1], start[1:] + shift]) if isinstance(start, Tensor) else start
+
+
+def fit_constants(
+    problem: Problem, circuit: Circuit, spread: Vector, fit: ConstantFit, state: Checkpoint
+) -> tuple[Vector, Float[Tensor, "check 2"]]:
+    """The best shift from the problem's constants, and each check's training prompts and validation gap."""
+
+    def gradient(shift: Vector, step: int) -> Tensor:
+        prompts, constants = problem.batch(step, fit.prompts), with_shift(problem.replacement, shift)
+        mask = circuit.float().expand(len(prompts), -1, -1)
+        return fit.steps.gradient(problem.rough.gradients(prompts, mask, constants, constants=True))
+
+    def validate(shift: Vector) -> float:
+        return problem.validate(circuit, with_shift(problem.replacement, shift))
+
+    first = validate(start := torch.zeros_like(spread))
+    best, curve = descend(start, first, gradient, validate, fit.steps.rule(spread), fit.schedule, state)
+    checks = curve[:, :2] * curve.new_tensor([min(fit.prompts, problem.pool), 1])
+    return best, torch.cat([curve.new_tensor([[0, first]]), checks])

@@ -1,0 +1,144 @@
+"""The loop that UGS and HCGS share: Adam on a logit for each edge, to lower gap + λ · size.
+
+λ, the *price* of an edge, is not given. Each step takes the price that moves the expected size as planned.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.circuits.constants import ConstantSteps, with_shift
+from optablate_lite.circuits.frontier import Frontier
+from optablate_lite.circuits.graph import Graph, Scores
+from optablate_lite.circuits.problem import Problem
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.steps import running_mean
+
+Logits = Float[Tensor, " edge"]
+_CAP = 8.0  # on a logit, so that no edge is ever beyond recall
+_PRICES = (1e-9, 10.0)
+_MOMENTUM = 0.9
+_PACE = 0.4  # of the fastest that Adam could shrink the circuit; any faster, and all edges fall alike
+
+
+class Gates(Protocol):
+    def sample(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """α from uniform noise, and the factor that makes ∂L/∂α an estimate of ∂L/∂logit."""
+
+    def cost(self, logits: Tensor) -> Tensor:
+        """How much of the price each edge pays."""
+
+
+@dataclass(frozen=True)
+class GateSchedule:
+    steps: int  # for each size
+    check_every: int
+    prompts: int = 15
+    masks: int = 1  # for each prompt
+    window: float = 2.0  # UGS's
+    start: tuple[float, float] = (0.0, 2.0)  # logits start at a + b · log(size / rank)
+    # A smaller size goes on from the last one's logits, cut down to this. With None, it starts afresh.
+    loosened: float | None = 4.0
+    rates: tuple[tuple[float, float], ...] = ((_PRICES[1], 0.2),)  # Adam's rate at prices up to each bound
+    memory: float = 0.999  # Adam's β₂
+    clip: float | None = None  # on the gradient's norm
+    head_price: float = 0.0  # each head in use costs this much, or half an edge's price if that is less
+    constants: ConstantSteps | None = None  # under optimal ablation, how they are trained alongside
+
+
+def search_gates(
+    problem: Problem,
+    gates: Gates,
+    ranking: Scores,
+    spread: Tensor,
+    sizes: Sequence[int],
+    schedule: GateSchedule,
+    state: Checkpoint,
+) -> Frontier:
+    """From the largest size to the smallest. A circuit is the edges with the highest logits."""
+    graph, frontier, sizes = problem.graph, Frontier(state), sorted(sizes, reverse=True)
+    replacement, total = problem.replacement, len(sizes) * schedule.steps
+    for done in range(int(state.get("done", 0)), total):
+        size, left = sizes[done // schedule.steps], schedule.steps - done % schedule.steps
+        if left == schedule.steps and done and schedule.loosened is not None:
+            state["logits"] = state["logits"].clamp(max=schedule.loosened)
+        elif left == schedule.steps:
+            ranks, (offset, slope) = graph.ranks(ranking)[graph.possible], schedule.start
+            logits = (offset + slope * (size / ranks).log()).clamp(-_CAP, _CAP)
+            found = frontier.result()
+            state.clear()
+            state.update(found, logits=logits, shift=torch.zeros_like(spread))
+            state.update(age=torch.tensor(0), price=torch.tensor(0.0))
+        state["age"] = state["age"] + 1
+        logits, age = state["logits"], int(state["age"])
+
+        prompts = problem.batch(done, schedule.prompts) * schedule.masks
+        noise = torch.rand(len(prompts), graph.n_edges, generator=problem.generator(done))
+        mask, factor = map(graph.matrix, gates.sample(logits, noise.to(logits.device)))
+        kept = graph.prune(mask > 0)
+        sampled = problem.rough.gradients(
+            prompts, mask * kept, with_shift(replacement, state["shift"]), schedule.constants is not None
+        )
+        if schedule.constants is not None:
+            rule = schedule.constants.rule(spread)
+            state["shift"] = state["shift"] - rule(schedule.constants.gradient(sampled), age, state)
+        gradient = (sampled.edges * factor * kept).mean(0)[graph.possible]
+        # The size falls at a steady relative pace over the first half of the steps, and is then held.
+        _step(graph, gates, gradient, size, max(left - schedule.steps // 2, 5), schedule, state)
+
+        if (left - 1) % schedule.check_every == 0:
+            circuit = graph.top(scores := graph.matrix(state["logits"]), size)
+            gap = problem.validate(circuit, with_shift(replacement, state["shift"]))
+            frontier.offer(size, circuit, scores, gap, (done + 1) * len(prompts), float(state["price"]))
+        state["done"] = torch.tensor(done + 1)
+        state.reached((done + 1) / total)
+    return frontier
+
+
+def _step(
+    graph: Graph,
+    gates: Gates,
+    gradient: Logits,
+    size: int,
+    steps: int,
+    schedule: GateSchedule,
+    state: Checkpoint,
+) -> None:
+    """One step of Adam, at the price that would bring the expected size to `size` in so many `steps`."""
+    logits, age, usual = state["logits"], int(state["age"]), float(state["price"])
+    slope = torch.func.grad(lambda x: gates.cost(x).sum())(logits)
+    if weight := min(usual / 2, schedule.head_price):
+        gradient = gradient + weight * torch.func.grad(_heads_in_use)(logits, graph)
+    if not gradient.isfinite().all():
+        raise ValueError("The gradient of the loss is NaN or infinite for some edge.")
+    if schedule.clip is not None:
+        gradient = gradient * (schedule.clip / gradient.norm()).clamp(max=1)
+    drift = running_mean(state, "drift", gradient, _MOMENTUM, age)
+    rate = next((rate for bound, rate in schedule.rates if usual <= bound), schedule.rates[-1][1])
+
+    def moved(price: float, memory: dict[str, Tensor]) -> Logits:
+        scatter = running_mean(memory, "scatter", (gradient + price * slope) ** 2, schedule.memory, age)
+        way = (drift + price * slope) / (scatter.sqrt() + 1e-15)
+        return (logits - rate * way.clamp(-2, 2)).clamp(-_CAP, _CAP)
+
+    theta = logits.sigmoid()
+    now, fastest = float(theta.sum()), rate * float((theta * (1 - theta)).sum())
+    wanted = max(now * (size / now) ** (1 / steps), now - _PACE * fastest)
+    low, high = _PRICES
+    for _ in range(12):
+        price = math.sqrt(low * high)
+        low, high = (price, high) if moved(price, dict(state)).sigmoid().sum() > wanted else (low, price)
+    state["logits"] = moved(price, state)
+    state["price"] = running_mean(state, "prices", logits.new_tensor(price), _MOMENTUM, age)
+
+
+def _heads_in_use(logits: Logits, graph: Graph) -> Tensor:
+    """A count that saturates with each head's expected number of edges."""
+    theta = graph.matrix(logits.sigmoid())
+    edges = torch.cat([theta.sum(0), theta.new_zeros(1)]).index_add(0, graph.owners, theta.sum(1))
+    return torch.cat([edges[stage.nodes] for stage in graph.stages if stage.kind == "heads"]).tanh().sum()

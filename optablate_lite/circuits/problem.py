@@ -1,0 +1,107 @@
+"""What every search works with: batches of training prompts, their gradients, and the validation gap."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.ablation.losses import LogProbs, kl_divergence, loss_gap
+from optablate_lite.ablation.methods import Replacement
+from optablate_lite.circuits.graph import Circuit, Graph, Scores
+from optablate_lite.circuits.masked import Mask, MaskedRun, Network
+from optablate_lite.engine.batch import Tokens, pack
+from optablate_lite.engine.forward import Final
+from optablate_lite.tasks.task import Prompt, stable_hash
+
+RUN_BYTES = 1_300_000_000  # of one masked run with every node live; a larger batch goes in parts
+CACHE_BYTES = 500_000_000  # of the full model's last residual streams; the rest are computed again
+
+
+@dataclass(frozen=True)
+class Gradients:
+    gaps: Float[Tensor, " prompt"]
+    edges: Scores  # ∂gap/∂α, for each prompt
+    constants: Float[Tensor, "prompt unknown"]  # with no columns, unless they were asked for
+
+
+class Evaluator:
+    """Measures masked runs of one network against its full model."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._finals: dict[tuple[Tokens, ...], Final] = {}
+        self._bytes = 0
+
+    def parts(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
+        destinations, sources = self.network.graph.possible.shape
+        row = 4 * self.network.engine.d_model * (2 * sources + destinations)
+        size = max(1, RUN_BYTES // (row * max(len(prompt.tokens) for prompt in prompts)))
+        return (slice(start, start + size) for start in range(0, len(prompts), size))
+
+    def full(self, prompts: Sequence[Prompt]) -> LogProbs:
+        engine, tokens = self.network.engine, tuple(prompt.tokens for prompt in prompts)
+        if (final := self._finals.get(tokens)) is None:
+            batch = pack(tokens, engine.device)
+            final = engine.run_from(0, engine.embed(batch), batch)
+            if self._bytes < CACHE_BYTES:
+                self._finals[tokens], self._bytes = final, self._bytes + final.nbytes
+        return engine.log_probs(final)
+
+    def measure(self, prompts: Sequence[Prompt], ablated: LogProbs) -> Float[Tensor, " prompt"]:
+        return loss_gap(kl_divergence, self.full(prompts), ablated, prompts)
+
+    @torch.no_grad()
+    def gaps(
+        self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Replacement
+    ) -> Float[Tensor, " prompt"]:
+        gaps = []
+        for part in self.parts(prompts):
+            run = MaskedRun(self.network, chosen := prompts[part], replacement, circuit)
+            gaps.append(self.measure(chosen, run.forward(circuit.float().expand(len(chosen), -1, -1))))
+        return torch.cat(gaps)
+
+    @torch.enable_grad()
+    def gradients(
+        self, prompts: Sequence[Prompt], mask: Mask, replacement: Replacement, constants: bool = False
+    ) -> Gradients:
+        """Constants take no gradient through a partly kept edge, which would bias them."""
+        found = []
+        for part in self.parts(prompts):
+            run = MaskedRun(self.network, prompts[part], replacement, mask[part].any(0))
+            gaps = self.measure(prompts[part], run.forward(mask[part]))
+            edges = run.backward(gaps)
+            moved = run.constant_gradients(mask[part] == 0) if constants else edges[:, 0, :0]
+            found.append((gaps.detach(), edges, moved))
+        return Gradients(*map(torch.cat, zip(*found, strict=True)))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One subtask under one ablation. Searching uses `rough`, and every gap that is compared, `exact`."""
+
+    exact: Evaluator
+    rough: Evaluator
+    replacement: Replacement
+    train: Sequence[Prompt]
+    pool: int  # how many of `train` to go round
+    validation: Sequence[Prompt]
+    seed: int
+
+    @property
+    def graph(self) -> Graph:
+        return self.exact.network.graph
+
+    def batch(self, step: int, size: int) -> list[Prompt]:
+        """Every search takes the same batches, so that each full run is computed once."""
+        size = min(size, self.pool)
+        first = (stable_hash(self.seed, "batch") % (self.pool // size) + step) * size
+        return [self.train[index % self.pool] for index in range(first, first + size)]
+
+    def generator(self, step: int) -> torch.Generator:
+        return torch.Generator().manual_seed(stable_hash(self.seed, "mask", step))
+
+    def validate(self, circuit: Circuit, replacement: Replacement | None = None) -> float:
+        replacement = self.replacement if replacement is None else replacement
+        return float(self.exact.gaps(self.validation, circuit, replacement).mean())

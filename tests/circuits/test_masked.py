@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from optablate_lite.ablation.losses import kl_divergence
+from optablate_lite.ablation.methods import counterfactual
+from optablate_lite.ablation.scoring import Scorer
+from optablate_lite.circuits import problem
+from optablate_lite.circuits.masked import MaskedRun, Network
+from optablate_lite.circuits.problem import Evaluator
+from optablate_lite.circuits.replacements import source_statistics, widths
+from optablate_lite.engine.components import Component
+from optablate_lite.engine.models import checked_engine
+from optablate_lite.tasks.task import Prompt
+
+# Of mixed length; two open alike, one as its twin does, and one is its own twin.
+PROMPTS = [
+    Prompt("", (0, 5, 6, 7, 8, 9), (0, 5, 6, 11, 8, 12)),
+    Prompt("", (0, 5, 6), (0, 13, 14)),
+    Prompt("", (0, 5, 6, 7), (0, 5, 6, 7)),
+    Prompt("", (0, 15, 16, 17, 18), (0, 15, 19, 17, 18)),
+]
+
+
+@pytest.fixture(scope="module")
+def evaluator(engine):
+    return Evaluator(Network(engine))
+
+
+def random_mask(graph, prompts, seed=0):
+    """Mostly 0 or 1, with a head that no prompt uses and one that reads nothing."""
+    noise = torch.rand(prompts, graph.n_edges, generator=torch.Generator().manual_seed(seed))
+    mask = graph.matrix((3 * noise - 1).clamp(0, 1))
+    mask[:, :, graph.sources.index("a1.h2")] = 0
+    mask[:, graph.owners == graph.sources.index("a0.h1")] = 0
+    return mask
+
+
+def written(model, engine, constants, length):
+    """What constants write to the residual stream at each position."""
+    rows = constants[torch.arange(length).clamp(max=len(constants) - 1)].split(widths(engine), dim=1)
+    found = {}
+    for name, value in zip(Network(engine).graph.sources, rows, strict=True):
+        layer, _, head = name[1:].partition(".h")
+        found[name] = value @ model.W_O[int(layer), int(head)] if head else value
+    return found
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("ablation", ["cf", "mean"])
+def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, edge_by_edge, architecture, ablation):
+    model = load(architecture)
+    engine = checked_engine(model)
+    evaluator = Evaluator(Network(engine))
+    graph, means = evaluator.network.graph, source_statistics(engine, [p.tokens for p in PROMPTS])["mean"]
+    mask = random_mask(graph, len(PROMPTS))
+    if grouped := architecture == "llama":  # hooks cannot give two heads of a group different keys or values
+        for stage in graph.stages[:-1:2]:
+            shared = mask[:, stage.destinations][:, engine.n_heads :]
+            shared[:, 1::2] = shared[:, ::2]
+    ours = evaluator.gradients(PROMPTS, mask, counterfactual if ablation == "cf" else means)
+    live = graph.owners[:, None] != graph.sources.index("a1.h2")
+    live = live & (torch.arange(len(graph.sources)) != graph.sources.index("a1.h2"))
+    for i, prompt in enumerate(PROMPTS):
+        with torch.no_grad():
+            full, _ = edge_by_edge(model, prompt.tokens, {}, {})
+            _, replaced = edge_by_edge(model, prompt.counterfactual, {}, {})
+            replaced = replaced if ablation == "cf" else written(model, engine, means, len(prompt.tokens))
+        alpha = mask[i][graph.possible].requires_grad_()
+        shares = dict(zip(graph.names(graph.possible), alpha, strict=True))
+        gap = kl_divergence(full, edge_by_edge(model, prompt.tokens, shares, replaced)[0])
+        torch.testing.assert_close(ours.gaps[i], gap.detach(), rtol=1e-3, atol=1e-6)
+        expected = graph.matrix(torch.autograd.grad(gap, alpha)[0]) * live
+        compared = torch.tensor([not (grouped and name[-2] in "kv") for name in graph.destinations])
+        error = (ours.edges[i] - expected)[compared]
+        assert error.norm() <= 0.03 * expected.norm() + 1e-6  # gradients are in bf16, where there is any
+    assert (ours.gaps > 1e-3).sum() >= 3
+
+
+def test_constants_take_their_gradient_through_ablated_edges_alone(model, engine, evaluator, edge_by_edge):
+    graph, prompt = evaluator.network.graph, PROMPTS[0]
+    start = source_statistics(engine, [p.tokens for p in PROMPTS])["start"]
+    mask = random_mask(graph, 1).round()
+    ours = evaluator.gradients([prompt], mask, start, constants=True).constants[0]
+    shares = dict(zip(graph.names(graph.possible), mask[0][graph.possible], strict=True))
+    full, constants = edge_by_edge(model, prompt.tokens, {}, {})[0].detach(), start.clone().requires_grad_()
+    ablated, _ = edge_by_edge(model, prompt.tokens, shares, written(model, engine, constants, 6))
+    expected = torch.autograd.grad(kl_divergence(full, ablated), constants)[0][1]
+    assert (ours - expected).norm() < 0.03 * expected.norm()
+
+    partly = evaluator.gradients([prompt], graph.possible[None] * 0.01, start, constants=True)
+    assert partly.gaps > 0.01
+    assert not partly.constants.any()
+
+
+def test_the_whole_graph_is_the_model_and_the_empty_circuit_is_the_twin(evaluator):
+    graph = evaluator.network.graph
+    assert evaluator.gaps(PROMPTS, graph.possible, counterfactual).abs().max() < 1e-6
+    twins = [replace(prompt, tokens=prompt.counterfactual) for prompt in PROMPTS]
+    expected = kl_divergence(evaluator.full(PROMPTS), evaluator.full(twins))
+    torch.testing.assert_close(evaluator.gaps(PROMPTS, graph.parse([]), counterfactual), expected)
+
+
+@pytest.mark.parametrize("component", [Component(0, 2), Component(1), Component(2)])
+def test_ablating_all_of_a_sources_edges_is_ablating_it(engine, evaluator, component):
+    graph, means = evaluator.network.graph, source_statistics(engine, [p.tokens for p in PROMPTS])["mean"]
+    circuit, source = graph.possible.clone(), graph.sources.index(str(component))
+    circuit[:, source] = False
+    expected = Scorer(engine, PROMPTS).gaps(component, means.split(widths(engine), dim=1)[source])
+    torch.testing.assert_close(evaluator.gaps(PROMPTS, circuit, means), expected, rtol=1e-3, atol=1e-6)
+
+
+def test_means_leave_out_padding_and_pool_late_positions(engine):
+    prompts = [(0, *range(5, 17)), (0, *range(20, 30))]
+    embedded = [engine.weights.embed[list(p)] + engine.weights.pos_embed[: len(p)] for p in prompts]
+    found = {name: value[..., : engine.d_model] for name, value in source_statistics(engine, prompts).items()}
+    assert len(found["mean"]) == 11
+    torch.testing.assert_close(found["mean"][3], (embedded[0][3] + embedded[1][3]) / 2)
+    torch.testing.assert_close(found["mean"][10], torch.cat([each[10:] for each in embedded]).mean(0))
+    torch.testing.assert_close(found["start"][1], torch.cat([each[9:] for each in embedded]).mean(0))
+    spread = torch.cat([each[1:] for each in embedded]).var(0, correction=0).mean().sqrt()
+    torch.testing.assert_close(found["spread"][0], spread)
+
+
+def test_a_batch_in_parts_gives_the_same_numbers(evaluator, monkeypatch):
+    mask = random_mask(evaluator.network.graph, len(PROMPTS))
+    whole = evaluator.gradients(PROMPTS, mask, counterfactual)
+    monkeypatch.setattr(problem, "RUN_BYTES", 1)
+    alone = evaluator.gradients(PROMPTS, mask, counterfactual)
+    torch.testing.assert_close(alone.gaps, whole.gaps, rtol=1e-3, atol=1e-6)
+    assert (alone.edges - whole.edges)[mask > 0].norm() < 0.01 * whole.edges.norm()
+
+
+@torch.no_grad()
+def test_a_run_can_go_on_from_a_stage(evaluator):
+    network, graph = evaluator.network, evaluator.network.graph
+    mask, stage = random_mask(graph, len(PROMPTS)), graph.stages[2]
+    run = MaskedRun(network, PROMPTS, counterfactual, graph.possible)
+    before = run.forward(mask)
+    mask[:, stage.destinations] = 0
+    after = run.forward(mask, stage)
+    assert not torch.allclose(after, before, atol=1e-3)
+    torch.testing.assert_close(
+        after, MaskedRun(network, PROMPTS, counterfactual, graph.possible).forward(mask)
+    )
+
+
+def test_bf16_steers_as_fp32_does(engine, evaluator):
+    mask = random_mask(evaluator.network.graph, len(PROMPTS))
+    exact, rough = (
+        each.gradients(PROMPTS, mask, counterfactual)
+        for each in (evaluator, Evaluator(Network(engine, torch.bfloat16)))
+    )
+    torch.testing.assert_close(rough.gaps, exact.gaps, rtol=0.05, atol=1e-3)
+    assert 0 < (rough.edges - exact.edges).norm() < 0.15 * exact.edges.norm()

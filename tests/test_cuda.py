@@ -1,0 +1,75 @@
+"""A GPU gives the processor's numbers. Without one, these tests are skipped."""
+
+import pytest
+import torch
+
+import optablate_lite as oa
+from optablate_lite.runs import units
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+COMPONENTS = ["a0.h1", "m1", "a2.h3"]
+
+
+@pytest.fixture(scope="module", params=["gpt2", "gpt_neox", "llama"])
+def models(request, model_folder):
+    return [oa.load_model(model_folder(request.param), device) for device in ("cpu", "cuda")]
+
+
+@pytest.mark.parametrize("optimizer", ["fast", "adam"])
+def test_every_gap_is_the_same(models, small_budget, optimizer):
+    cpu, gpu = (
+        oa.ablate(model, oa.ioi(model), COMPONENTS, optimizer=optimizer, budget=small_budget).table
+        for model in models
+    )
+    fitted = cpu.method == "optimal"
+    assert gpu.gap[~fitted].tolist() == pytest.approx(cpu.gap[~fitted].tolist(), rel=1e-3)
+    assert gpu.gap[fitted].tolist() == pytest.approx(cpu.gap[fitted].tolist(), rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["optimal", "resample", "cf"])
+def test_a_run_from_the_processor_gives_hooks_on_the_gpu(models, small_budget, hooked_gaps, tmp_path, method):
+    cpu, gpu = models
+    oa.ablate(cpu, oa.ioi(cpu), ["a1.h0"], [method], budget=small_budget, out=tmp_path)
+    task = oa.ioi(gpu)
+    result = oa.load_run(tmp_path, gpu, task)
+    gaps = hooked_gaps(gpu, task.test[:6], result.hooks("a1.h0", method))
+    assert gaps == pytest.approx(result.losses("a1.h0", method).tolist(), rel=0.005, abs=1e-6)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["from the processor", "from the GPU"])
+def test_an_interrupted_run_resumes_on_either_device(models, small_budget, tmp_path, monkeypatch, first):
+    def run(model, out=None):
+        return oa.ablate(model, oa.ioi(model), ["m1"], ["optimal"], budget=small_budget, out=out).table.gap[0]
+
+    def interrupt(self, share, reached=units.SavedCheckpoint.reached):
+        reached(self, share)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(units, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(units.SavedCheckpoint, "reached", interrupt)
+        for _ in range(3 + 3):  # through the start, and past the first check of the steps
+            with pytest.raises(KeyboardInterrupt):
+                run(models[first], tmp_path)
+    assert run(models[1], tmp_path) == pytest.approx(run(models[0]), rel=0.02)
+
+
+@pytest.mark.parametrize("ablation", ["zero", "mean", "resample", "optimal", "cf"])
+def test_a_circuit_scores_the_same(models, small_budget, ablation):
+    edges = oa.find_circuit(
+        models[0], oa.ioi(models[0]), "cf", 60, search="random", budget=small_budget
+    ).edges()
+    cpu, gpu = (oa.score_circuit(m, oa.ioi(m), edges, ablation, budget=small_budget).losses() for m in models)
+    assert gpu == pytest.approx(cpu, rel=0.02 if ablation == "optimal" else 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("search", "ablation"),
+    [("ugs", "optimal"), ("hcgs", "mean"), ("eap", "cf"), ("acdc", "cf"), ("random", "cf")],
+)
+def test_a_search_finds_the_same_circuit(models, small_budget, search, ablation):
+    cpu, gpu = (
+        set(oa.find_circuit(model, oa.ioi(model), ablation, 100, search=search, budget=small_budget).edges())
+        for model in models
+    )
+    assert len(cpu & gpu) >= 0.9 * len(cpu | gpu) > 0

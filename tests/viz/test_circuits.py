@@ -1,0 +1,60 @@
+import json
+import re
+
+import pandas as pd
+import pytest
+
+from optablate_lite import viz
+
+EDGES = ["input->m0", "input->a1.h0<q>", "m0->a1.h0<q>", "a1.h0->logits"]
+
+
+@pytest.fixture
+def frontier():
+    rows = [("ugs", "cf", 400, 0.1, 0), ("ugs", "cf", 100, 0.4, 0), ("ugs", "cf", 100, 0.5, 1)]
+    rows += [("manual", "mean", 235, 0.3, None)]
+    table = pd.DataFrame(rows, columns=["search", "ablation", "edges", "gap", "seed"])
+    return table.assign(stderr=0.01, circuit=["a", "b", "c", "d"]).astype({"seed": "Int64"})
+
+
+def test_each_curve_is_drawn_in_order_of_size_and_in_its_ablations_colour(frontier):
+    figure = viz.plot_frontier(frontier, paper=frontier[:1])
+    drawn = {(line.get_color(), *line.get_ydata()) for line in figure.axes[0].lines}
+    cf, mean = viz.STYLES["cf"].color, viz.STYLES["mean"].color
+    assert drawn == {(cf, 0.4, 0.1), (cf, 0.5), (mean, 0.3)}
+    keys = [text.get_text() for text in figure.legends[0].texts]
+    assert keys == ["Mean", "CF", "UGS", "Hand-found", "The paper (≈)"]
+
+
+def test_a_gap_of_zero_is_not_lost_to_a_log_axis(frontier):
+    assert viz.plot_frontier(frontier.assign(gap=[0, 1, 2, 3])).axes[0].get_yscale() == "linear"
+
+
+def test_a_searchs_progress_has_a_line_for_each_size():
+    curves = pd.DataFrame({"max_edges": [9, 9, 5], "prompts": [1000, 2000, 3000], "validation": [3, 2, 4]})
+    ax = viz.plot_searches(curves.assign(ablation="cf")).axes[0]
+    assert [line.get_xydata().tolist() for line in ax.lines] == [[[3, 4]], [[1, 3], [2, 2]]]
+    assert [text.get_text() for text in ax.texts] == ["5", "9"]
+
+
+def test_the_explorer_carries_each_circuit_and_names_no_other_host(frontier):
+    page = viz.circuit_explorer({"IOI": frontier}, lambda task, file: EDGES, {}, 2, 1).page
+    task = json.loads(re.search(r"const DATA = (.*);\n", page)[1])["tasks"]["IOI"]
+    assert task["circuits"]["d"] == {"m0": "input", "a1.h0 q": "input m0", "logits": "a1.h0"}
+    assert [point["edges"] for point in task["points"]] == [100, 100, 235, 400]
+    assert not re.search(r"https?:|\bsrc=", page)
+
+
+def test_the_widget_knocks_edges_out_and_restores_them():
+    node, listed, buttons, result = viz.knockout_widget(
+        lambda kept: (len(kept), 1 / len(kept)), EDGES
+    ).children
+    node.value = "m0"
+    assert listed.options == ("input->m0", "m0->a1.h0<q>")
+    listed.value = listed.options
+    buttons.children[0].click()
+    assert "2 edges, gap 0.5 nats" in result.value
+    assert "a1.h0&lt;q&gt;" in result.value
+    assert listed.options == ()
+    buttons.children[1].click()
+    assert result.value == "<p>The whole circuit: 4 edges, gap 0.25 nats.</p>"
