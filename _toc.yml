@@ -7,6 +7,7 @@ parts:
   - caption: Reference
     chapters:
       - file: book/reference/python
+      - file: book/reference/circuits
       - file: book/reference/command_line
       - file: book/reference/formats
       - file: book/reference/performance
