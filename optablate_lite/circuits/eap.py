@@ -43,7 +43,8 @@ def attribute(
             unablated = run.deviations.clone()
             mask[:, :, 0] = shares[part, None]
             with torch.enable_grad():
-                worth = -run.backward(evaluator.measure(batch[part], run.forward(mask)), unablated)
+                run.backward(evaluator.measure(batch[part], run.forward(mask)))
+            worth = -run.edge_gradients(unablated)
             sums += torch.stack([worth.sum(0), worth.abs().sum(0)]) / len(batch)
         state.update(step=torch.tensor(step + 1), sums=state["sums"] + sums)
         state.reached((step + 1) / steps)

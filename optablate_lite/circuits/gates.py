@@ -82,7 +82,10 @@ def search_gates(
         mask, factor = map(graph.matrix, gates.sample(logits, noise.to(logits.device)))
         kept = graph.prune(mask > 0)
         sampled = problem.rough.gradients(
-            prompts, mask * kept, with_shift(replacement, state["shift"]), schedule.constants is not None
+            prompts,
+            mask * kept,
+            with_shift(replacement, state["shift"]),
+            constants=schedule.constants is not None,
         )
         if schedule.constants is not None:
             rule = schedule.constants.rule(spread)

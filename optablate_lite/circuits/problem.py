@@ -22,8 +22,9 @@ CACHE_BYTES = 500_000_000  # of the full model's last residual streams; the rest
 @dataclass(frozen=True)
 class Gradients:
     gaps: Float[Tensor, " prompt"]
+    # Each of these is empty unless it was asked for.
     edges: Scores  # ∂gap/∂α, for each prompt
-    constants: Float[Tensor, "prompt unknown"]  # with no columns, unless they were asked for
+    constants: Float[Tensor, "prompt unknown"]
 
 
 class Evaluator:
@@ -36,7 +37,7 @@ class Evaluator:
 
     def parts(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
         destinations, sources = self.network.graph.possible.shape
-        row = 4 * self.network.engine.d_model * (2 * sources + destinations)
+        row = 4 * self.network.engine.d_model * (sources + 2 * destinations)
         size = max(1, RUN_BYTES // (row * max(len(prompt.tokens) for prompt in prompts)))
         return (slice(start, start + size) for start in range(0, len(prompts), size))
 
@@ -64,16 +65,22 @@ class Evaluator:
 
     @torch.enable_grad()
     def gradients(
-        self, prompts: Sequence[Prompt], mask: Mask, replacement: Replacement, constants: bool = False
+        self,
+        prompts: Sequence[Prompt],
+        mask: Mask,
+        replacement: Replacement,
+        edges: bool = True,
+        constants: bool = False,
     ) -> Gradients:
         """Constants take no gradient through a partly kept edge, which would bias them."""
         found = []
         for part in self.parts(prompts):
             run = MaskedRun(self.network, prompts[part], replacement, mask[part].any(0))
             gaps = self.measure(prompts[part], run.forward(mask[part]))
-            edges = run.backward(gaps)
-            moved = run.constant_gradients(mask[part] == 0) if constants else edges[:, 0, :0]
-            found.append((gaps.detach(), edges, moved))
+            run.backward(gaps)
+            at_edges = run.edge_gradients() if edges else mask.new_empty(0)
+            at_constants = run.constant_gradients(mask[part] == 0) if constants else mask.new_empty(0)
+            found.append((gaps.detach(), at_edges, at_constants))
         return Gradients(*map(torch.cat, zip(*found, strict=True)))
 
 

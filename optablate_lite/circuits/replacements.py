@@ -16,6 +16,7 @@ from optablate_lite.ablation.constants import count_slots, sum_by_slot
 from optablate_lite.engine.batch import Batch, Tokens, batch_indices, pack
 from optablate_lite.engine.components import all_components
 from optablate_lite.engine.forward import BlockState, Engine, Stream
+from optablate_lite.engine.weights import centred
 
 Constants = Float[Tensor, "slot unknown"]
 _LATE = 9  # the authors start their constants at the mean over this position and later ones
@@ -47,8 +48,9 @@ class Background:
     @classmethod
     def of_constants(cls, engine: Engine, constants: Constants, batch: Batch) -> Self:
         embedding, *values = constants.split(_blocks(engine), dim=1)
+        embedding, *mlps = (centred(x, engine.weights.rms) for x in (embedding, *values[1::2]))
         stream, blocks = embedding, []
-        for weights, z, mlp in zip(engine.weights.blocks, values[::2], values[1::2], strict=True):
+        for weights, z, mlp in zip(engine.weights.blocks, values[::2], mlps, strict=True):
             mid = stream + weights.attn_out(z)
             blocks.append(BlockState(z.unflatten(1, (engine.n_heads, -1)), mid, mlp, stream := mid + mlp))
         return cls(embedding, blocks, batch.positions.clamp(max=len(constants) - 1))

@@ -44,7 +44,7 @@ class Engine:
         self.d_head: int = cfg.d_head
         self.d_model: int = cfg.d_model
         self.d_vocab: int = len(self.weights.unembed.bias)
-        self._eps: float = cfg.eps
+        self.eps: float = cfg.eps
         self.parallel: bool = cfg.parallel_attn_mlp
         self._activation = ACTIVATIONS[cfg.act_fn]
         self._frequencies = None
@@ -106,7 +106,7 @@ class Engine:
 
     def norm(self, stream: Stream) -> Stream:
         norm = functional.rms_norm if self.weights.rms else functional.layer_norm
-        return norm(stream, (self.d_model,), eps=self._eps)
+        return norm(stream, (self.d_model,), eps=self.eps)
 
     def attend(self, q: Heads, k: Heads, v: Heads, batch: Batch, last_only: bool = False) -> Heads:
         """z from the queries, keys and values of any heads. With `last_only`, q and z have a row a prompt."""

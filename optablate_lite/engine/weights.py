@@ -58,6 +58,11 @@ class Weights:
         return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
 
 
+def centred(stream: Tensor, rms: bool) -> Tensor:
+    """Without the mean of its coordinates, which layer norm ignores and RMS norm does not."""
+    return stream if rms else stream - stream.mean(-1, keepdim=True)
+
+
 def read_weights(model: Model) -> Weights:
     """Raises KeyError if the model lacks a part of the standard transformer."""
     given = {name: tensor.detach().float() for name, tensor in model.tl_parameters().items()}
@@ -72,7 +77,7 @@ def read_weights(model: Model) -> Weights:
         return Affine(weight if rms else weight - weight.mean(0), bias)
 
     def written(tensor: Tensor) -> Tensor:
-        return (tensor if rms else tensor - tensor.mean(-1, keepdim=True)).contiguous()
+        return centred(tensor, rms).contiguous()
 
     def block(at: str) -> Block:
         q, k, v = (
