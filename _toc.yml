@@ -8,6 +8,7 @@ parts:
     chapters:
       - file: book/reference/python
       - file: book/reference/circuits
+      - file: book/reference/tracing
       - file: book/reference/command_line
       - file: book/reference/formats
       - file: book/reference/performance

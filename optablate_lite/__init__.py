@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from optablate_lite.api.circuits import find_circuit, score_circuit
     from optablate_lite.api.loading import load_run
     from optablate_lite.api.results import AblationResult
+    from optablate_lite.api.trace_results import TraceResult
+    from optablate_lite.api.tracing import trace
     from optablate_lite.engine.models import load_model
     from optablate_lite.tasks.greater_than import greater_than
     from optablate_lite.tasks.ioi import ioi
@@ -18,6 +20,7 @@ __all__ = [
     "AblationResult",
     "CircuitResult",
     "Task",
+    "TraceResult",
     "ablate",
     "find_circuit",
     "greater_than",
@@ -25,6 +28,7 @@ __all__ = [
     "load_model",
     "load_run",
     "score_circuit",
+    "trace",
 ]
 
 # Imported on first use, so that `--help` and reading stored results never wait for torch.
@@ -32,6 +36,7 @@ _MODULES = {
     "AblationResult": "api.results",
     "CircuitResult": "api.circuit_results",
     "Task": "tasks.task",
+    "TraceResult": "api.trace_results",
     "ablate": "api.ablation",
     "find_circuit": "api.circuits",
     "greater_than": "tasks.greater_than",
@@ -39,6 +44,7 @@ _MODULES = {
     "load_model": "engine.models",
     "load_run": "api.loading",
     "score_circuit": "api.circuits",
+    "trace": "api.tracing",
 }
 
 

@@ -133,11 +133,44 @@ def score(
 
 
 @app.command()
+def trace(
+    facts: Annotated[Path, Option(metavar="FILE", help="With the columns prompt, subject and answer.")],
+    sites: Annotated[str, Option(metavar="LIST", help="Whose outputs to restore.")] = "attn,mlp",
+    positions: Annotated[
+        str, Option(metavar="LIST", help="At which tokens.")
+    ] = "last,last_subject,all_subject",
+    windows: Annotated[str, Option(metavar="LIST", help="How many layers at once: odd numbers.")] = "5",
+    methods: Annotated[
+        str, Option(metavar="LIST", help="Gaussian noise, optimal ablation or both.")
+    ] = "gnt,oat",
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/trace"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Find the layers in which a model recalls facts."""
+    from optablate_lite.api import summary, tracing
+    from optablate_lite.engine.models import load_model
+    from optablate_lite.formats.facts import read_facts
+
+    with _reporting():
+        read_facts(facts)  # so that a bad file is refused without waiting for the model
+        loaded = load_model(model, device)
+        result = tracing.trace(
+            loaded, facts, sites, positions, windows, methods=methods, budget=budget, seed=seed, out=out
+        )
+        print(f"{summary.summarize(result)}\nSaved in {out}")
+
+
+@app.command()
 def reproduce(
     name: Annotated[
-        str, Argument(help="table1, optimizer, circuits, circuits/ioi or circuits/greater_than.")
+        str, Argument(help="table1, optimizer, circuits, circuits/ioi, circuits/greater_than or tracing.")
     ],
-    model: ModelName = "gpt2",
+    model: Annotated[
+        str | None, Option(metavar="NAME_OR_FOLDER", help="By default, those that the book stores.")
+    ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=f"{_OUT}  [default: runs/NAME]")] = None,
     budget: Budget = "book",
     seed: Seed = 0,
@@ -153,7 +186,9 @@ def reproduce(
 
     with _reporting():
         out = out or Path("runs", name)
-        for result in experiments.reproduce(name, model, device, budget, seed, out):
+        for result in experiments.reproduce(
+            experiments.Request(name, model, device, budget, seed, out, data_dir)
+        ):
             print(summary.summarize(result))
         print(f"Saved in {out}")
 

@@ -17,6 +17,15 @@ def standard_error(values: ArrayLike) -> float:
     return float(sample.std(ddof=1) / np.sqrt(sample.size))
 
 
+def ratio_of_means(top: ArrayLike, bottom: ArrayLike) -> tuple[float, float]:
+    """The ratio of paired samples' means, and its standard error by the delta method. NaN if it has none."""
+    a, b = (np.asarray(side, dtype=np.float64) for side in (top, bottom))
+    if b.mean() == 0:
+        return float("nan"), float("nan")
+    ratio = float(a.mean() / b.mean())
+    return ratio, standard_error(a - ratio * b) / abs(float(b.mean()))
+
+
 def rank_correlation(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
     """Spearman's correlation along `axis`: a float, or an array over the other axes, which broadcast.
 

@@ -175,17 +175,89 @@ def edge_by_edge():
 
 
 @pytest.fixture(scope="session")
+def facts_of():
+    """Facts that a random model knows: the answer is whatever it predicts, where that is a word."""
+    import itertools
+
+    from optablate_lite.tasks.ioi import WORDS
+
+    templates = [
+        "{} went to the",
+        "Then, {} gave a",
+        "When the friends and {} had a lot of fun at",
+        "The {} said",
+    ]
+
+    @cache
+    def facts_of(model, count=80):
+        facts, names, task = [], WORDS["names"], oa.ioi(model)
+        for subject, template in itertools.product(
+            [*names[:20], *map(" ".join, itertools.pairwise(names))], templates
+        ):
+            word = model.tokenizer.decode(
+                model(task.tokenize(prompt := template.format(subject)))[0, -1].argmax()
+            )
+            if word[0] == " " and word[1:].isalpha() and len(model.tokenizer.tokenize(word)) == 1:
+                facts.append((prompt, subject, word[1:]))
+            if len(facts) == count:
+                break
+        return facts
+
+    return facts_of
+
+
+@pytest.fixture(scope="session")
+def hooked_loss():
+    """max(0, p_clean − p) by plain TransformerLens. `corrupt` changes the subject's token embeddings."""
+    import torch
+
+    @torch.no_grad()
+    def hooked_loss(model, fact, corrupt, site="attn", position="last", layers=()):
+        tokens, subject = torch.tensor([fact.tokens], device=model.cfg.device), list(fact.subject)
+        at = {"last": [-1], "last_subject": subject[-1:], "all_subject": subject}[position]
+        names = [f"blocks.{layer}.hook_{site}_out" for layer in layers]
+        logits, cache = model.run_with_cache(tokens, names_filter=names)
+
+        def embed(embeddings, hook):
+            embeddings = embeddings.clone()
+            embeddings[0, subject] = corrupt(embeddings[0, subject])
+            return embeddings
+
+        def restore(output, hook, name):
+            output = output.clone()
+            output[0, at] = cache[name][0, at]
+            return output
+
+        hooks = [("hook_embed", embed), *((name, partial(restore, name=name)) for name in names)]
+        p = [
+            x[0, -1].softmax(-1)[fact.answer] for x in (logits, model.run_with_hooks(tokens, fwd_hooks=hooks))
+        ]
+        return max(0, float(p[0] - p[1]))
+
+    return hooked_loss
+
+
+@pytest.fixture(scope="session")
 def small_budget():
     """Adds the budget "test" for the whole session."""
     from dataclasses import replace
 
     from optablate_lite.optimize.loop import Schedule
-    from optablate_lite.runs.budgets import ABLATION, CIRCUITS, AblationBudget, CircuitBudget
+    from optablate_lite.runs.budgets import (
+        ABLATION,
+        CIRCUITS,
+        TRACING,
+        AblationBudget,
+        CircuitBudget,
+        TracingBudget,
+    )
+    from optablate_lite.tracing.oat import VectorFit
 
     steps = Schedule(4, check_every=2, averaged=True), Schedule(6, check_every=3)
     ABLATION["test"] = AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)
     gates = {k: replace(v, steps=4, check_every=2, prompts=5) for k, v in CIRCUITS["quick"].gates.items()}
     constants = replace(CIRCUITS["quick"].constants, schedule=steps[0], prompts=5)
     CIRCUITS["test"] = CircuitBudget("test", 30, 5, 6, 60, 30, 2, gates, constants)
+    TRACING["test"] = TracingBudget("test", 70, 10, 12, 2, VectorFit(steps[1], 0.2), VectorFit(steps[0], 0.1))
     yield "test"
-    del ABLATION["test"], CIRCUITS["test"]
+    del ABLATION["test"], CIRCUITS["test"], TRACING["test"]

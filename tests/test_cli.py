@@ -63,7 +63,7 @@ def test_a_file_of_prompts_is_scored_and_none_of_its_text_is_stored(optablate, t
         ("ablate --task greater_than", "This tokeniser has 0 such years"),
         ("circuit find --task ioi --ablation cf_mean", "Choose from: zero, mean, resample, optimal, cf"),
         ("circuit find --task ioi --ablation cf --search greedy", "Choose from: ugs, hcgs"),
-        ("circuit find --task ioi --ablation cf --edges 20,1e3", "whole numbers of edges"),
+        ("circuit find --task ioi --ablation cf --edges 20,1e3", "Sizes are whole numbers"),
         ("circuit find --task ioi --ablation cf", "1 to 262 edges"),
         ("circuit score twins.csv --task ioi --ablation cf", "twins.csv, line 1: invalid JSON"),
         ("reproduce table2", "Unknown experiment 'table2'. Choose from: table1"),
@@ -138,3 +138,17 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
     assert (table.edges <= table.max_edges).all()
     result = oa.load_run("runs/circuits/ioi")
     assert result.edges("random-cf-240") == result.edges("random-optimal-240") != result.edges("ugs-cf-240")
+
+
+def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, facts_of, tmp_path):
+    facts = pd.DataFrame(facts_of(model), columns=["prompt", "subject", "answer"])
+    facts.to_csv("facts.csv")
+    done = optablate("trace --facts facts.csv --sites mlp --positions last --windows 1,3 --methods gnt")
+    assert "The model completes 70 of the 70 facts tried (80 given)" in done.stdout
+    assert pd.read_csv("runs/trace/effects.csv").window.tolist() == [1, 1, 1, 3, 3, 3]
+
+    (tmp_path / "facts").mkdir()
+    for name in ("known_1000", "relations"):
+        facts.to_json(f"facts/{name}.jsonl", orient="records", lines=True)
+    assert "concentration" in optablate("reproduce tracing --data-dir .").stdout
+    assert len(oa.load_run("runs/tracing/tiny-gpt2-0").table) == 2 * 18 * 3

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from optablate_lite.stats import bootstrap, rank_correlation, standard_error
+from optablate_lite.stats import bootstrap, rank_correlation, ratio_of_means, standard_error
 
 
 @pytest.fixture
@@ -66,3 +66,12 @@ def test_bootstrap_depends_on_its_seed_alone(rng):
 def test_bootstrap_refuses_losses_without_a_mean(losses):
     with pytest.raises(ValueError, match="finite"):
         bootstrap(float, losses)
+
+
+def test_the_error_of_a_ratio_is_its_spread_over_new_samples():
+    bottom = np.random.default_rng(0).gamma(2, size=(2000, 200))
+    top = bottom * np.random.default_rng(1).uniform(size=bottom.shape)
+    ratios, errors = np.array(list(map(ratio_of_means, top, bottom))).T
+    assert ratios.mean() == pytest.approx(0.5, abs=0.002)
+    assert errors.mean() == pytest.approx(ratios.std(), rel=0.05)
+    assert np.isnan(ratio_of_means([0, 0], [0, 0])).all()

@@ -16,7 +16,7 @@ from optablate_lite.api.circuit_report import (
     fits_table,
     frontier_table,
 )
-from optablate_lite.api.job import Job
+from optablate_lite.api.job import SubtaskJob
 from optablate_lite.circuits.acdc import acdc
 from optablate_lite.circuits.constants import fit_constants, with_shift
 from optablate_lite.circuits.control import random_circuits
@@ -45,7 +45,7 @@ ABLATIONS = dict.fromkeys(["zero", "mean", "resample", "optimal", "cf"])
 SEARCHES = {"ugs": eap_ig, "hcgs": eap_ig, "eap": eap, "eap_ig": eap_ig, "acdc": None, "random": None}
 
 
-class CircuitJob(Job):
+class CircuitJob(SubtaskJob):
     def __init__(self, model: Model, task: Task, budget: CircuitBudget, seed: int) -> None:
         super().__init__("circuit", model, task, budget, seed)
         self.budget, self.exact = budget, Evaluator(Network(self.engine))

@@ -1,44 +1,26 @@
 """What `find_circuit` and `score_circuit` return. Nothing here needs torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from optablate_lite.runs.files import Run
+from optablate_lite.api.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-@dataclass(frozen=True)
-class CircuitResult:
+class CircuitResult(Result):
     """Circuits and their loss gaps.
 
+    `table` has a row a circuit and ablation: search, edges, gap, stderr, n and circuit (its file).
     Name a circuit by the size that was asked for, or by its file in the table. If there is only one, don't.
     """
 
-    _run: Run = field(repr=False)
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """A row a circuit and ablation, with its search, edges, gap, stderr, n and circuit (its file)."""
-        return self._run.results.tables["frontier"].astype({"max_edges": "Int64", "seed": "Int64"})
-
-    @property
-    def tables(self) -> Mapping[str, pd.DataFrame]:
-        """Every table of the run by its file's name, without `.csv`."""
-        tables = self._run.results.tables
-        return {name: table.copy() for name, table in tables.items()} | {"frontier": self.table}
-
-    @property
-    def manifest(self) -> Mapping[str, Any]:
-        """The run's settings, and where and how long it ran."""
-        return self._run.manifest
+    _TABLE = "frontier"
+    _TYPES: ClassVar = {"max_edges": "Int64", "seed": "Int64"}
 
     def edges(self, circuit: int | str | None = None) -> list[str]:
         """The names of a circuit's edges, as `score_circuit` takes them."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from optablate_lite.api.choices import whole_numbers
 from optablate_lite.api.circuit_job import CircuitJob
 from optablate_lite.api.circuit_report import Curve, Point
 from optablate_lite.api.circuit_results import CircuitResult
@@ -43,11 +44,9 @@ def find_circuit(
         out: A folder to save the run in. The same call again resumes it.
         progress: Show progress bars on standard error.
     """
-    named = split_names(edges) if isinstance(edges, Iterable) else [str(edges)]  # type: ignore[arg-type]
-    if not all(name.isdecimal() for name in named):
-        raise ValueError(f"Sizes are whole numbers of edges, such as 250,500, and not {','.join(named)}.")
+    sizes = tuple(whole_numbers("Sizes", "250,500", edges))
     job = CircuitJob(model, task, budgets.choose("budget", budget, budgets.CIRCUITS), seed)
-    curve = Curve(_tidy(search), _tidy(ablation), tuple(sorted(set(map(int, named)))), job.seed)
+    curve = Curve(_tidy(search), _tidy(ablation), sizes, job.seed)
     job.plan([curve])
     flags = {"ablation": curve.ablation, "search": curve.search, "edges": list(curve.sizes)}
     return CircuitResult(job.run(job.command("circuit find", flags), out, progress))

@@ -1,4 +1,4 @@
-"""What every job on a subtask has: a checked engine, its prompts, and the settings for its manifest."""
+"""What every job has: a checked engine, and the settings for its manifest."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from pathlib import Path
 from optablate_lite.ablation.methods import RandomDonor
 from optablate_lite.engine.models import checked_engine, describe
 from optablate_lite.engine.weights import Model
-from optablate_lite.runs.budgets import AblationBudget, CircuitBudget
+from optablate_lite.runs.budgets import AblationBudget, Budget, CircuitBudget
 from optablate_lite.runs.files import Manifest, Results, Run
 from optablate_lite.runs.runner import Runner, run_job
 from optablate_lite.tasks.samples import describe_task, mean_prompts, scored_prompts
@@ -19,26 +19,19 @@ from optablate_lite.tasks.task import Task
 class Job(ABC):
     """Making one checks every argument; `work` is the long part."""
 
-    def __init__(
-        self, name: str, model: Model, task: Task, budget: AblationBudget | CircuitBudget, seed: int
-    ) -> None:
-        if not isinstance(task, Task):
-            raise ValueError("The task must come from `ioi(model)` or `Task.from_prompts(model, prompts)`.")
-        self.model, self.task, self.seed = model, task, operator.index(seed)
+    inputs: str  # the flags that name its data
+
+    def __init__(self, name: str, model: Model, budget: Budget, seed: int) -> None:
+        self.model, self.seed = model, operator.index(seed)
         self.engine = checked_engine(model)
-        task.encoder.require(model)
-        self.pool = mean_prompts(task, budget.mean_prompts)
-        self.validation = task.validation[: budget.validation_prompts]
-        self.test = scored_prompts(task, budget.test_prompts)
-        self.donor = RandomDonor([prompt.tokens for prompt in self.pool], self.seed)
         self.settings: Manifest = {
             "job": name,
             "model": describe(self.engine),
-            "data": describe_task(task),
+            "data": {},
             "seed": self.seed,
             "budget": asdict(budget),
             "options": {},
-            "samples": {"means": len(self.pool), "validation": len(self.validation), "test": len(self.test)},
+            "samples": {},
         }
 
     @abstractmethod
@@ -50,10 +43,29 @@ class Job(ABC):
 
     def command(self, start: str, flags: Mapping[str, object]) -> str:
         """The command line that does this job, as nearly as one can. A flag that is None is left out."""
-        files = "--prompts FILE" + " --test-prompts FILE" * self.task.given_test
-        words = [start, files if self.task.name == "prompts" else f"--task {self.task.name}"]
+        words = [start, self.inputs]
         model, budget = (self.settings[key]["name"] for key in ("model", "budget"))
         for flag, value in {"model": model, **flags, "budget": budget, "seed": self.seed}.items():
             if value is not None:
                 words.append(f"--{flag} {','.join(map(str, value)) if isinstance(value, list) else value}")
         return " ".join(words)
+
+
+class SubtaskJob(Job):
+    """A job on the prompts of a `Task`."""
+
+    def __init__(
+        self, name: str, model: Model, task: Task, budget: AblationBudget | CircuitBudget, seed: int
+    ) -> None:
+        if not isinstance(task, Task):
+            raise ValueError("The task must come from `ioi(model)` or `Task.from_prompts(model, prompts)`.")
+        super().__init__(name, model, budget, seed)
+        task.encoder.require(model)
+        self.task, self.pool = task, mean_prompts(task, budget.mean_prompts)
+        self.validation = task.validation[: budget.validation_prompts]
+        self.test = scored_prompts(task, budget.test_prompts)
+        self.donor = RandomDonor([prompt.tokens for prompt in self.pool], self.seed)
+        files = "--prompts FILE" + " --test-prompts FILE" * task.given_test
+        self.inputs = files if task.name == "prompts" else f"--task {task.name}"
+        samples = {"means": len(self.pool), "validation": len(self.validation), "test": len(self.test)}
+        self.settings.update(data=describe_task(task), samples=samples)

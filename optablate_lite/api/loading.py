@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from optablate_lite.api.circuit_results import CircuitResult
 from optablate_lite.api.results import AblationResult
+from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.runs.files import read_run
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 def load_run(
     folder: str | Path, model: Any = None, task: "Task | None" = None
-) -> AblationResult | CircuitResult:
+) -> AblationResult | CircuitResult | TraceResult:
     """Open a finished run folder.
 
     With `model`, a run from any other model is refused, and hooks suit this one in or out of compatibility
@@ -26,4 +27,11 @@ def load_run(
         binding = bind(run.manifest, model, task)
     elif task is not None:
         raise ValueError("Give the model along with the task.")
-    return CircuitResult(run) if run.manifest["job"] == "circuit" else AblationResult(run, binding)
+    match run.manifest["job"]:
+        case "ablate":
+            return AblationResult(run, binding)
+        case "circuit":
+            return CircuitResult(run)
+        case "trace":
+            return TraceResult(run)
+    raise ValueError(f"{folder} was written by a newer optablate-lite. Upgrade to open it.")

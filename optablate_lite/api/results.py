@@ -1,14 +1,13 @@
 """What `ablate` returns, and the same thing read back from its folder. Only hooks need torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from optablate_lite.runs.files import Run
+from optablate_lite.api.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,26 +16,15 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class AblationResult:
-    """The loss gaps of one `ablate` run, and the replacements that gave them."""
+class AblationResult(Result):
+    """The loss gaps of one `ablate` run, and the replacements that gave them.
 
-    _run: Run = field(repr=False)
+    `table` has a row a component and method: gap, stderr, n and, for `optimal`, train_prompts and winner.
+    """
+
     _binding: "Binding | None" = field(default=None, repr=False)
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """A row a component and method: gap, stderr, n and, for `optimal`, train_prompts and winner."""
-        return self._run.results.tables["gaps"].astype({"train_prompts": "Int64", "winner": "string"})
-
-    @property
-    def tables(self) -> Mapping[str, pd.DataFrame]:
-        """Every table of the run by its file's name, without `.csv`."""
-        return {name: table.copy() for name, table in self._run.results.tables.items()} | {"gaps": self.table}
-
-    @property
-    def manifest(self) -> Mapping[str, Any]:
-        """The run's settings, and where and how long it ran."""
-        return self._run.manifest
+    _TABLE = "gaps"
+    _TYPES: ClassVar = {"train_prompts": "Int64", "winner": "string"}
 
     def losses(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
         """The gap on each test prompt, in the order of `task.test`."""

@@ -2,14 +2,32 @@
 
 import pandas as pd
 
-from optablate_lite.api.circuit_results import CircuitResult
-from optablate_lite.api.results import AblationResult
+from optablate_lite.api.result import Result
 
 _TOP = 10
+_HEADLINES = ("table1", "optimizers", "sharpness")  # the tables that experiments add
 
 
-def summarize(result: AblationResult | CircuitResult) -> str:
-    return _gaps(result) if isinstance(result, AblationResult) else _frontier(result.table)
+def summarize(result: Result) -> str:
+    parts = [{"ablate": _gaps, "circuit": _frontier, "trace": _effects}[result.manifest["job"]](result)]
+    parts += [_written(table) for name, table in result.tables.items() if name in _HEADLINES]
+    return "\n\n".join(parts)
+
+
+def _written(table: pd.DataFrame) -> str:
+    return table.to_string(index=False, float_format="{:.3g}".format)
+
+
+def _effects(result: Result) -> str:
+    table, counts = result.table, result.manifest["counts"]
+    peaks = table.loc[table.fillna({"aie": 0}).groupby(["site", "position", "window", "method"]).aie.idxmax()]
+    return (
+        f"The model completes {counts['known']:,} of the {counts['tried']:,} facts tried "
+        f"({result.manifest['samples']['given']:,} given): {counts['train']:,} for training, "
+        f"{counts['validation']:,} for validation and {counts['test']:,} for testing.\n"
+        "The layer with the largest average indirect effect in each panel, with a 95% interval:\n"
+        + _written(peaks[["site", "position", "window", "method", "layer", "aie", "low", "high"]])
+    )
 
 
 def _estimates(table: pd.DataFrame) -> list[str]:
@@ -17,12 +35,13 @@ def _estimates(table: pd.DataFrame) -> list[str]:
     return [f"{gap:.3g} ± {error:.1g}".removesuffix(" ± nan") for gap, error in pairs]
 
 
-def _frontier(table: pd.DataFrame) -> str:
+def _frontier(result: Result) -> str:
+    table = result.table
     shown = table.assign(gap=_estimates(table))[["search", "ablation", "edges", "gap", "circuit"]]
     return f"Loss gap in nats ± standard error on {table.n[0]} test prompts:\n{shown.to_string(index=False)}"
 
 
-def _gaps(result: AblationResult) -> str:
+def _gaps(result: Result) -> str:
     table, methods = result.table, result.manifest["options"]["methods"]
     ranking = "optimal" if "optimal" in methods else methods[0]
     cells = table.assign(cell=_estimates(table))
@@ -39,7 +58,4 @@ def _gaps(result: AblationResult) -> str:
         parts.append(
             "Best on validation prompts: " + ", ".join(f"{name} {n}" for name, n in winners.items()) + "."
         )
-    for name, extra in result.tables.items():
-        if name in ("table1", "optimizers"):
-            parts.append("\n" + extra.to_string(index=False, float_format="{:.3g}".format))
     return "\n".join(parts)

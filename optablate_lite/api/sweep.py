@@ -18,7 +18,7 @@ from optablate_lite.ablation.methods import (
 from optablate_lite.ablation.optimal import BATCH_SIZES, CANDIDATES, Search, TrainingBatches
 from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.ablation.sensitivity import expansion_of, gather_statistics, spans
-from optablate_lite.api.job import Job
+from optablate_lite.api.job import SubtaskJob
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.components import Component, select_components
 from optablate_lite.engine.weights import Model
@@ -36,7 +36,7 @@ Means = Mapping[Component, Constant]
 Fits = Mapping[Component, Tensors]
 
 
-class Sweep(Job):
+class Sweep(SubtaskJob):
     def __init__(
         self,
         model: Model,

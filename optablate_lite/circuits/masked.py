@@ -5,7 +5,6 @@ A destination reads Σ α·value + (1 − α)·replacement. That is the backgrou
 buffer and the destinations' gradients in another, so memory grows with nodes, not edges.
 """
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,9 +32,7 @@ class Network:
     """An engine with its graph, and with attention's weights head by head. It multiplies in `dtype`."""
 
     def __init__(self, engine: Engine, dtype: torch.dtype = torch.float32) -> None:
-        self.engine, self.dtype = copy.copy(engine), dtype
-        if dtype != torch.float32:
-            self.engine.weights = engine.weights.rounded(dtype)
+        self.engine, self.dtype = engine.rounded(dtype), dtype
         self.graph = Graph(engine.n_layers, engine.n_heads, engine.parallel, engine.device)
 
     @cached_property
@@ -181,7 +178,8 @@ class MaskedRun:
         weight, bias, head_out = self.network.heads[layer]
         weight, bias = weight.index_select(0, ports), bias.index_select(0, ports)
         q, k, v = (NormedProduct.apply(inputs, weight, engine.eps) + bias).transpose(0, 1).chunk(3, dim=1)
-        deviation = engine.attend(q, k, v, batch) - replaced.z[rows[:, None], step.nodes]
+        q, k = (engine.rotate(x, batch.positions) for x in (q, k))
+        deviation = batch.attend(layer, q, k, v, last_only=False) - replaced.z[rows[:, None], step.nodes]
         return deviation.transpose(0, 1).to(dtype) @ head_out.index_select(0, step.nodes)
 
 

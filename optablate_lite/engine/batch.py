@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 Tokens = tuple[int, ...]
+Heads = Float[Tensor, "row head d_head"]
 
 # Enough rows for matrix products to run at full speed, and few enough that logits stay small.
 MAX_TOKENS = 1536
@@ -36,6 +38,13 @@ class Batch:
         """`[row, ...]` as `[prompt, pos, ...]`."""
         return rows.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape)
 
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
+        k, v = (self.padded(x).transpose(1, 2) for x in (k, v))
+        if last_only:
+            return scaled_dot_product_attention(q[:, :, None], k, v, self.real[:, None, None])[:, :, 0]
+        z = scaled_dot_product_attention(self.padded(q).transpose(1, 2), k, v, is_causal=True)
+        return z.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
+
 
 def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens] | None = None) -> Batch:
     """Pack prompts into rows. With `keys`, prompts share a row only while their keys agree as well."""
@@ -57,13 +66,13 @@ def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens]
     return Batch(tokens, positions, cells, torch.tensor(grid, device=device), real)
 
 
-def batch_indices(prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+def batch_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS) -> Iterator[list[int]]:
     """Split prompts into batches of bounded size, with prompts that open alike together."""
     chosen: list[int] = []
     width = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):
         length = len(prompts[index])
-        if len(chosen) == MAX_PROMPTS or (chosen and max(width, length) * (len(chosen) + 1) > MAX_TOKENS):
+        if len(chosen) == MAX_PROMPTS or (chosen and max(width, length) * (len(chosen) + 1) > max_tokens):
             yield chosen
             chosen, width = [], 0
         chosen.append(index)

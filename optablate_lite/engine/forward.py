@@ -1,5 +1,6 @@
 """The forward pass, a block at a time, on packed rows."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from optablate_lite.engine.activations import ACTIVATIONS
-from optablate_lite.engine.batch import Batch
+from optablate_lite.engine.batch import Batch, Heads
 from optablate_lite.engine.components import Component
+from optablate_lite.engine.suffixes import Memory, Suffixes
 from optablate_lite.engine.weights import Model, read_weights
 
 Stream = Float[Tensor, "row d_model"]
-Heads = Float[Tensor, "row head d_head"]
+Rows = Batch | Suffixes
 Final = Float[Tensor, "prompt d_model"]  # the last residual stream, at each prompt's last token
 
 
@@ -58,12 +60,18 @@ class Engine:
         return self.d_model if component.head is None else self.d_head
 
     def embed(self, batch: Batch) -> Stream:
-        stream = self.weights.embed[batch.tokens]
-        return stream if self.weights.pos_embed is None else stream + self.weights.pos_embed[batch.positions]
+        return self.place(self.weights.embed[batch.tokens], batch.positions)
 
-    def block(self, layer: int, stream: Stream, batch: Batch, last_only: bool = False) -> BlockState:
+    def place(self, embeddings: Stream, positions: Tensor) -> Stream:
+        """The first residual stream, from token embeddings."""
+        table = self.weights.pos_embed
+        return embeddings if table is None else embeddings + table[positions]
+
+    def block(
+        self, layer: int, stream: Stream, batch: Rows, last_only: bool = False, memory: Memory | None = None
+    ) -> BlockState:
         """Run one block; with `last_only`, the result has one row a prompt, for its last token."""
-        z = self._heads(layer, stream, batch, last_only)
+        z = self.heads(layer, stream, batch, last_only, memory)
         if last_only:
             stream = stream[batch.last]
         mid = self.weights.blocks[layer].attn_out(z.flatten(1)).add_(stream)
@@ -76,7 +84,7 @@ class Engine:
             return block.mlp_out(self._activation(block.mlp_in(x)))
         return block.mlp_out(self._activation(block.mlp_gate(x)) * block.mlp_in(x))
 
-    def run_from(self, layer: int, stream: Stream, batch: Batch) -> Final:
+    def run_from(self, layer: int, stream: Stream, batch: Rows) -> Final:
         """Run blocks `layer` to the last on the stream that enters `layer`."""
         if layer == self.n_layers:
             return stream[batch.last]
@@ -108,23 +116,27 @@ class Engine:
         norm = functional.rms_norm if self.weights.rms else functional.layer_norm
         return norm(stream, (self.d_model,), eps=self.eps)
 
-    def attend(self, q: Heads, k: Heads, v: Heads, batch: Batch, last_only: bool = False) -> Heads:
-        """z from the queries, keys and values of any heads. With `last_only`, q and z have a row a prompt."""
-        q = self._rotate(q, batch.positions[batch.last] if last_only else batch.positions)
-        k, v = (batch.padded(x).transpose(1, 2) for x in (self._rotate(k, batch.positions), v))
-        if last_only:
-            z = functional.scaled_dot_product_attention(q[:, :, None], k, v, batch.real[:, None, None])
-            return z[:, :, 0]
-        z = functional.scaled_dot_product_attention(batch.padded(q).transpose(1, 2), k, v, is_causal=True)
-        return z.transpose(1, 2).flatten(0, 1).index_select(0, batch.cells)
-
-    def _heads(self, layer: int, stream: Stream, batch: Batch, last_only: bool) -> Heads:
+    def heads(
+        self, layer: int, stream: Stream, rows: Rows, last_only: bool = False, memory: Memory | None = None
+    ) -> Heads:
+        """Every head's z. The layer's keys and values are added to `memory`."""
         block, x, heads = self.weights.blocks[layer], self.norm(stream), (-1, self.d_head)
-        q = block.query(x[batch.last] if last_only else x).unflatten(1, heads)
+        q = block.query(x[rows.last] if last_only else x).unflatten(1, heads)
         k, v = block.key_value(x).unflatten(1, heads).chunk(2, dim=1)
-        return self.attend(q, k, v, batch, last_only)
+        q = self.rotate(q, rows.positions[rows.last] if last_only else rows.positions)
+        k = self.rotate(k, rows.positions)
+        if memory is not None:
+            memory.append((k, v))
+        return rows.attend(layer, q, k, v, last_only)
 
-    def _rotate(self, x: Heads, positions: Tensor) -> Heads:
+    def rounded(self, dtype: torch.dtype) -> "Engine":
+        """The same engine, with its products taken in `dtype`."""
+        engine = copy.copy(self)
+        if dtype != torch.float32:
+            engine.weights = self.weights.rounded(dtype)
+        return engine
+
+    def rotate(self, x: Heads, positions: Tensor) -> Heads:
         if self._frequencies is None:
             return x
         half = len(self._frequencies)

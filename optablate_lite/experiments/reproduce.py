@@ -1,49 +1,90 @@
 """Runs an experiment by name."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from optablate_lite.api.ablation import run_sweep
 from optablate_lite.api.circuit_results import CircuitResult
 from optablate_lite.api.inputs import TASKS
 from optablate_lite.api.job import Job
-from optablate_lite.api.results import AblationResult
+from optablate_lite.api.result import Result
+from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
 from optablate_lite.experiments.circuits import SIZES, curves_job
 from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
+from optablate_lite.experiments.tracing import PANELS, tracing_job
+from optablate_lite.formats.facts import public_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
 from optablate_lite.runs.provenance import CHECKOUT
 
-SWEEPS = {"table1": Table1, "optimizer": Optimizers}
-# Each experiment with curves, and the subfolder of its run for each task.
-CURVES = {"circuits": {task: task for task in SIZES}} | {f"circuits/{task}": {task: ""} for task in SIZES}
 STORED = CHECKOUT / "data" / "results"
 
 
-def reproduce(
-    name: str, model: str, device: str | None, budget: str, seed: int, out: Path
-) -> Iterator[AblationResult | CircuitResult]:
-    """The result of each run folder that the experiment writes."""
-    budgets.choose("experiment", name, SWEEPS | CURVES)
-    if name in SWEEPS:
-        sweep_budget = budgets.choose("budget", budget, budgets.ABLATION)
-        sweep = SWEEPS[name](load_model(model, device), sweep_budget, seed)
-        yield run_sweep(sweep, _label(sweep, name), out, progress=True)
-        return
-    chosen, loaded = budgets.choose("budget", budget, budgets.CIRCUITS), load_model(model, device)
-    for task in [TASKS[task](loaded, seed) for task in CURVES[name]]:
-        job, folder = curves_job(loaded, task, chosen, seed), out / CURVES[name][task.name]
+@dataclass(frozen=True)
+class Request:
+    name: str
+    model: str | None  # by default, the experiment's own
+    device: str | None
+    budget: str
+    seed: int
+    out: Path
+    data_dir: Path | None
+
+    def models(self, stored: list[str]) -> list[str]:
+        """Of an experiment that the paper runs on GPT-2 XL."""
+        usual = {"paper": ["gpt2-xl"], "book": stored}.get(self.budget, ["gpt2"])
+        return usual if self.model is None else [self.model]
+
+
+def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result]:
+    budget = budgets.choose("budget", request.budget, budgets.ABLATION)
+    sweep = kind(load_model(request.model or "gpt2", request.device), budget, request.seed)
+    yield run_sweep(sweep, _label(sweep, request.name), request.out, progress=True)
+
+
+def _circuits(folders: dict[str, str], request: Request) -> Iterator[Result]:
+    budget = budgets.choose("budget", request.budget, budgets.CIRCUITS)
+    model = load_model(request.model or "gpt2", request.device)
+    for task in [TASKS[task](model, request.seed) for task in folders]:
+        job, folder = curves_job(model, task, budget, request.seed), request.out / folders[task.name]
         yield CircuitResult(job.run(_label(job, f"circuits/{task.name}"), folder, progress=True))
 
 
-def _label(job: Job, name: str) -> str:
+def _tracing(request: Request) -> Iterator[Result]:
+    budget, rows = budgets.choose("budget", request.budget, budgets.TRACING), public_facts(request.data_dir)
+
+    def run(model: str) -> Result:
+        name = Path(model).resolve().name
+        job = tracing_job(load_model(model, request.device), name, rows, budget, request.seed)
+        return TraceResult(job.run(_label(job, "tracing", name), request.out / name, progress=True))
+
+    return map(run, request.models(list(PANELS)))
+
+
+EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
+    "table1": partial(_sweep, Table1),
+    "optimizer": partial(_sweep, Optimizers),
+    "circuits": partial(_circuits, {task: task for task in SIZES}),
+    **{f"circuits/{task}": partial(_circuits, {task: ""}) for task in SIZES},
+    "tracing": _tracing,
+}
+
+
+def reproduce(request: Request) -> Iterator[Result]:
+    """The result of each run folder that the experiment writes."""
+    return budgets.choose("experiment", request.name, EXPERIMENTS)(request)
+
+
+def _label(job: Job, name: str, folder: str = "") -> str:
     """Marks the job as the experiment, and gives its command."""
-    settings = job.settings
+    settings, stored = job.settings, STORED / name / folder
     settings["options"]["experiment"] = name
-    if (STORED / name / MANIFEST).exists() and read_manifest(STORED / name)["data"] != settings["data"]:
+    if (stored / MANIFEST).exists() and read_manifest(stored)["data"] != settings["data"]:
         warnings.warn(
             f"These prompts differ from those of the stored {name}, so the numbers will too.", stacklevel=2
         )

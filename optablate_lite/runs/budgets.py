@@ -7,6 +7,7 @@ from typing import TypeVar
 from optablate_lite.circuits.constants import ConstantFit, ConstantSteps
 from optablate_lite.circuits.gates import GateSchedule
 from optablate_lite.optimize.loop import Schedule
+from optablate_lite.tracing.oat import VectorFit
 
 Choice = TypeVar("Choice")
 
@@ -142,6 +143,50 @@ CIRCUITS = {
         constants=ConstantFit(ConstantSteps("adam", 0.01), Schedule(10_000, check_every=500), prompts=75),
     ),
 }
+
+
+@dataclass(frozen=True)
+class TracingBudget:
+    name: str
+    facts: int  # that the model knows
+    validation_facts: int
+    test_facts: int
+    draws: int  # of the noise
+    start: VectorFit  # from the mean, with nothing restored
+    vectors: VectorFit  # from there, for each window and for restoring nothing alike
+
+
+TRACING = {
+    "quick": TracingBudget(
+        "quick",
+        facts=480,
+        validation_facts=60,
+        test_facts=100,
+        draws=5,
+        start=VectorFit(Schedule(100, check_every=25, averaged=True), rate=0.1),
+        vectors=VectorFit(Schedule(16, check_every=8, averaged=True), rate=0.05),
+    ),
+    "book": TracingBudget(
+        "book",
+        facts=2000,
+        validation_facts=160,
+        test_facts=200,
+        draws=5,
+        start=VectorFit(Schedule(400, check_every=50, averaged=True), rate=0.1),
+        vectors=VectorFit(Schedule(40, check_every=20, averaged=True), rate=0.05),
+    ),
+    "paper": TracingBudget(
+        "paper",
+        facts=100_000,
+        validation_facts=500,
+        test_facts=40_000,
+        draws=5,
+        start=VectorFit(Schedule(0, check_every=1), rate=0.0),
+        vectors=VectorFit(Schedule(1000, check_every=100), rate=0.001, relative=False),
+    ),
+}
+
+Budget = AblationBudget | CircuitBudget | TracingBudget
 
 
 def choose(kind: str, name: str, known: Mapping[str, Choice]) -> Choice:

@@ -31,6 +31,7 @@ class Runner:
     device: torch.device
     progress: bool
     costs: dict[str, dict[str, Cost]] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # for the manifest, of samples that the work chose
 
     def stage(self, stage: str, units: Mapping[str, Unit]) -> dict[str, Tensors]:
         """The outputs of independent units, computing only those that the folder lacks."""
@@ -94,7 +95,7 @@ def run_job(
         runner = Runner(folder, device, progress)
         results = work(runner)
         done = {"complete": True, "compute": runner.spent(), "files": list(results.files())}
-        return Run(manifest | done, results)
+        return Run(manifest | ({"counts": runner.counts} if runner.counts else {}) | done, results)
 
     if folder is None:
         return finish()

@@ -6,6 +6,7 @@ import random
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import torch
@@ -65,6 +66,13 @@ class Encoder:
                 f"{where} has {length} tokens with BOS, and the model's context is {self.context}."
             )
         return (self.bos, *tokens[start:])
+
+    def continuation(self, words: str, prompt: str) -> int:
+        """The first token of `words` when they follow `prompt`, after a space unless it ends in one."""
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        return int(
+            encode(words)[0] if prompt[-1].isspace() else encode(f"{prompt} {words}")[len(encode(prompt))]
+        )
 
     def require(self, model: Model) -> None:
         """Refuse a model that would read these tokens as other text, or not have room for them."""
@@ -139,12 +147,15 @@ class Task:
                 split
             )  # a budget takes the first few, which must not be copies of one
         if spaced := [where for where, text, _ in rows + (test_rows or []) if text.endswith(" ")]:
-            warnings.warn(
-                f"{len(spaced)} prompt(s) end in a space (first: {spaced[0]}). They are kept as they are, "
-                "but the space changes the last token, and so what the model predicts.",
-                stacklevel=3,
-            )
+            warnings.warn(spaced_warning(spaced), stacklevel=3)
         return cls("prompts", train, validation, test, encoder, seed, given_test=test_rows is not None)
+
+
+def spaced_warning(places: Sequence[str]) -> str:
+    return (
+        f"{len(places)} prompt(s) end in a space (first: {places[0]}). They are kept as they are, but the "
+        "space changes the last token, and so what the model predicts."
+    )
 
 
 def _rows(name: str, prompts: Iterable[str], counterfactuals: Iterable[str] | None) -> list[Row]:

@@ -3,6 +3,7 @@
 A `gaps` table has the columns component, method, gap, stderr and n, for any components and methods.
 """
 
+from optablate_lite.viz.effects import plot_effects
 from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
 from optablate_lite.viz.figure import show
 from optablate_lite.viz.frontier import plot_frontier, plot_searches
@@ -19,6 +20,7 @@ __all__ = [
     "knockout_widget",
     "plot_claim",
     "plot_curves",
+    "plot_effects",
     "plot_frontier",
     "plot_gaps",
     "plot_optimizers",

@@ -21,6 +21,10 @@ STYLES = {
     "optimal": Style("Optimal", "#D55E00", "D", "the best constant"),
     "cf": Style("CF", "#009E73", "P", "its value on a twin prompt", total=False),
 }
+TRACERS = {
+    "gnt": Style("Gaussian noise (GNT)", "#4B5563", "o", "itself plus noise", total=False),
+    "oat": STYLES["optimal"]._replace(label="Optimal ablation (OAT)"),
+}
 
 
 class SearchStyle(NamedTuple):

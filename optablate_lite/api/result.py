@@ -1,0 +1,32 @@
+"""What every job's result has. Nothing here needs torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import pandas as pd
+
+from optablate_lite.runs.files import Run
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    _run: Run = field(repr=False)
+    _TABLE: ClassVar[str]
+    _TYPES: ClassVar[dict[str, str]] = {}  # of the columns that may have empty cells
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The run's main table."""
+        return self._run.results.tables[self._TABLE].astype(self._TYPES)
+
+    @property
+    def tables(self) -> Mapping[str, pd.DataFrame]:
+        """Every table of the run by its file's name, without `.csv`."""
+        tables = self._run.results.tables
+        return {name: table.copy() for name, table in tables.items()} | {self._TABLE: self.table}
+
+    @property
+    def manifest(self) -> Mapping[str, Any]:
+        """The run's settings, and where and how long it ran."""
+        return self._run.manifest

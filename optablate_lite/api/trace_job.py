@@ -1,0 +1,154 @@
+"""A tracing job as stages of units: known facts, fixed corruptions, a first vector, then each window's."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from optablate_lite.api.job import Job
+from optablate_lite.api.trace_report import Cell, report
+from optablate_lite.engine.weights import Model
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.runs.budgets import TracingBudget
+from optablate_lite.runs.files import Results
+from optablate_lite.runs.runner import Runner
+from optablate_lite.runs.units import Tensors
+from optablate_lite.tasks.facts import Fact, FactRow, completes, encode_facts, split_facts
+from optablate_lite.tasks.task import MIN_PROMPTS, Encoder
+from optablate_lite.tracing.gnt import trace_grid, with_noise
+from optablate_lite.tracing.oat import Trainer, lost_with, mean_subject, with_vector
+from optablate_lite.tracing.restore import NOTHING, SITES, CleanFacts, Embeddings, Window, parts
+
+METHODS = ("gnt", "oat")
+Panel = tuple[str, str, int]  # a site, a position and a window's size
+_CHUNK = 256  # facts that are tried at once
+
+
+class TraceJob(Job):
+    inputs = "--facts FILE"
+
+    def __init__(
+        self,
+        model: Model,
+        rows: Sequence[FactRow],
+        panels: Sequence[Panel],
+        methods: Sequence[str],
+        budget: TracingBudget,
+        seed: int,
+    ) -> None:
+        super().__init__("trace", model, budget, seed)
+        self.budget, self.methods, layers = budget, methods, self.engine.n_layers
+        self.facts = encode_facts(Encoder(model), rows, self.seed)
+        self._require_known()
+        self.cells = [Cell(*panel, layer) for panel in panels for layer in range(layers)]
+        self.windows = {
+            "nothing": NOTHING,
+            # No later layer is left to carry the subject's last outputs to the last token.
+            "inert": Window(SITES, "last_subject", range(layers - 1, layers)),
+            "everything": Window(SITES, "last", range(layers)),
+        } | {str(cell): Window.around(*cell, layers) for cell in self.cells}
+        digest = hashlib.sha256(repr([(f.row, f.tokens, f.subject, f.answer) for f in self.facts]).encode())
+        self.settings.update(
+            data={
+                "name": "facts",
+                "source": "the user's facts",
+                "sampling": "all",
+                "sha256": digest.hexdigest(),
+            },
+            options={"panels": panels, "methods": methods},
+            samples={"given": len(rows)},
+        )
+
+    def _require_known(self) -> None:
+        known, size = list[Fact](), _CHUNK // 4
+        for start in range(0, len(self.facts), size):
+            chunk = self.facts[start : start + size]
+            known += [fact for fact, right in zip(chunk, completes(self.engine, chunk), strict=True) if right]
+            if (subjects := len({fact.name for fact in known})) >= MIN_PROMPTS:
+                return
+        raise ValueError(
+            f"The model's likeliest next token starts the answer in {len(known)} of the {len(self.facts)} "
+            f"facts, about {subjects} subject(s). It takes {MIN_PROMPTS} subjects to split them into "
+            "training, validation and test. Give more facts, or end each prompt just before its answer."
+        )
+
+    def work(self, runner: Runner) -> Results:
+        right = runner.stage("known", {"facts": self._known})["facts"]["right"].tolist()
+        known, budget = [fact for fact, kept in zip(self.facts, right, strict=False) if kept], self.budget
+        self.splits = split_facts(known, budget.validation_facts, budget.test_facts, self.seed)
+        runner.counts = {"tried": len(right), "known": len(known)} | {
+            k: len(v) for k, v in self.splits.items()
+        }
+        clean = runner.stage("clean", {"test": lambda _: {"p": self._on_test(lambda part: part.p)}})["test"]
+        lost, fits, mean = {}, {}, mean_subject(self.engine, self.splits["train"])
+        if "gnt" in self.methods:
+            draws = {str(draw): partial(self._noisy, draw) for draw in range(budget.draws)}
+            lost["gnt"] = torch.stack(
+                [found["lost"] for found in runner.stage("noise", draws).values()]
+            ).mean(0)
+        if "oat" in self.methods:
+            unit = partial(self._grid, lambda part: with_vector(self.engine, part, mean))
+            lost["mean"] = runner.stage("mean", {"subject": unit})["subject"]["lost"]
+            fits = self._vectors(runner, mean)
+            lost["oat"] = torch.stack([fits[name]["lost"] for name in self.windows], dim=1)
+        losses = {
+            f"{method}/{name}": column.contiguous().cpu().numpy()
+            for method, table in lost.items()
+            for name, column in zip(self.windows, table.T, strict=True)
+        }
+        vectors = {"mean": mean} | {name: fit["vector"] for name, fit in fits.items()} if fits else {}
+        curves = {name: fit["curve"].tolist() for name, fit in fits.items()}
+        arrays = {"losses": losses, "vectors": {name: x.cpu().numpy() for name, x in vectors.items()}}
+        return Results(
+            report(self.cells, self.methods, self.splits, clean["p"].tolist(), losses, curves), arrays
+        )
+
+    def _known(self, state: Checkpoint) -> Tensors:
+        """Whether the model completes each of the first facts, until it knows enough."""
+        right = state.get("right", torch.zeros(0, dtype=torch.bool)).cpu()
+        while (share := max(len(right) / len(self.facts), int(right.sum()) / self.budget.facts)) < 1:
+            state.reached(share)
+            more = completes(self.engine, self.facts[len(right) : len(right) + _CHUNK])
+            state["right"] = right = torch.cat([right, torch.tensor(more)])
+        return {"right": right[right.cumsum(0) - right.long() < self.budget.facts]}
+
+    def _vectors(self, runner: Runner, mean: Tensor) -> dict[str, Tensors]:
+        """Each window's vector gets just the training that the one for restoring nothing gets."""
+        trainer, budget = Trainer(self.engine, self.splits["train"], self.splits["validation"]), self.budget
+        start = runner.stage("start", {"vector": partial(trainer.fit, mean, NOTHING, budget.start)})["vector"]
+
+        def unit(name: str, state: Checkpoint) -> Tensors:
+            # On the same batches the inert window would score exactly 0, and so show nothing.
+            window, skip = self.windows[name], budget.vectors.schedule.steps * (name == "inert")
+            fit = trainer.fit(start["vector"], window, budget.vectors, state, skip)
+            return fit | {
+                "lost": self._on_test(lambda part: lost_with(self.engine, part, fit["vector"], window))
+            }
+
+        return {"start": start} | runner.stage(
+            "vectors", {name: partial(unit, name) for name in self.windows}
+        )
+
+    def _noisy(self, draw: int, state: Checkpoint) -> Tensors:
+        spread = self.engine.weights.embed.std(0)
+        return self._grid(lambda part: with_noise(self.engine, part, spread, self.seed, draw), state)
+
+    def _grid(self, corrupt: Callable[[CleanFacts], Embeddings], state: Checkpoint) -> Tensors:
+        def lost(part: CleanFacts) -> Tensor:
+            if (key := str(index := self._test.index(part))) not in state:
+                state[key] = trace_grid(self.engine, part, corrupt(part), list(self.windows.values()))
+                state.reached((index + 1) / len(self._test))
+            return state[key]
+
+        return {"lost": self._on_test(lost)}
+
+    @cached_property
+    def _test(self) -> list[CleanFacts]:
+        return [CleanFacts(self.engine, part) for part in parts(self.splits["test"])]
+
+    def _on_test(self, measure: Callable[[CleanFacts], Tensor]) -> Tensor:
+        """In the order in which the facts were given."""
+        order = torch.tensor([fact.row for part in self._test for fact in part.facts]).argsort()
+        return torch.cat([measure(part) for part in self._test])[order]

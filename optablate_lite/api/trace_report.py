@@ -1,0 +1,64 @@
+"""The tables that report a tracing job."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from optablate_lite.runs.files import Arrays
+from optablate_lite.stats import Floats, ratio_of_means
+from optablate_lite.tasks.facts import Fact
+
+CONTROLS = ("inert", "everything")
+
+
+class Cell(NamedTuple):
+    site: str
+    position: str
+    window: int
+    layer: int
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+def by_subject(facts: pd.DataFrame, lost: ArrayLike) -> Floats:
+    """Sums over each test subject's facts, which are not independent."""
+    return np.bincount(facts[facts.split == "test"].subject.factorize()[0], np.asarray(lost)).astype(float)
+
+
+def report(
+    cells: Sequence[Cell],
+    methods: Sequence[str],
+    splits: Mapping[str, Sequence[Fact]],
+    p_clean: Sequence[float],
+    losses: Arrays,
+    curves: Mapping[str, list[list[float]]],
+) -> dict[str, pd.DataFrame]:
+    """`p_clean` and each of the `losses` are for the test facts, in the order in which they were given."""
+    rows = sorted((fact.row, fact.name, split) for split, facts in splits.items() for fact in facts)
+    facts = pd.DataFrame(rows, columns=["row", "subject", "split"])
+    facts["subject"] = facts.subject.factorize()[0]
+    facts.loc[facts.split == "test", "p_clean"] = np.array(p_clean)
+    clean = float(np.mean(p_clean))
+
+    def effect(method: str, name: str) -> dict[str, float]:
+        restored, corrupted = losses[f"{method}/{name}"], losses[f"{method}/nothing"]
+        left, error = ratio_of_means(by_subject(facts, restored), by_subject(facts, corrupted))
+        aie, low, high = (1 - left + 1.96 * error * np.array([0, -1, 1])).clip(0, 1)
+        shown = {"aie": aie, "low": low, "high": high, "n": len(restored), "p_clean": clean}
+        return shown | {"p_corrupted": clean - corrupted.mean(), "p_restored": clean - restored.mean()}
+
+    checks = [(name, int(step), loss) for name, curve in curves.items() for step, loss in curve]
+    return {
+        "effects": pd.DataFrame(
+            [{"method": m} | c._asdict() | effect(m, str(c)) for m in methods for c in cells]
+        ),
+        "controls": pd.DataFrame(
+            [{"method": m, "control": c} | effect(m, c) for m in methods for c in CONTROLS]
+        ),
+        "facts": facts,
+        "curves": pd.DataFrame(checks, columns=["vector", "step", "validation"]),
+    }

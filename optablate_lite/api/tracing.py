@@ -1,0 +1,63 @@
+"""`trace`: where a model recalls a fact."""
+
+import itertools
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from optablate_lite.api.choices import select, whole_numbers
+from optablate_lite.api.trace_job import METHODS, TraceJob
+from optablate_lite.api.trace_results import TraceResult
+from optablate_lite.engine.weights import Model
+from optablate_lite.formats.facts import Facts, read_facts
+from optablate_lite.runs import budgets
+from optablate_lite.tracing.restore import POSITIONS, SITES
+
+
+@torch.inference_mode(False)  # fitting needs gradients, whatever mode the caller is in
+def trace(
+    model: Model,
+    facts: Facts,
+    sites: str | Iterable[str] | None = None,
+    positions: str | Iterable[str] | None = None,
+    windows: int | str | Iterable[int] = 5,
+    *,
+    methods: str | Iterable[str] | None = None,
+    budget: str = "quick",
+    seed: int = 0,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> TraceResult:
+    """Corrupt each fact's subject, restore a window around each layer, and measure what returns.
+
+    Args:
+        model: A TransformerLens model in fp32. It is left as it was.
+        facts: The path of a file, or a list of (prompt, subject, answer). Only those that the model completes
+            correctly are used.
+        sites: Whose outputs to restore: attn, mlp or, by default, each.
+        positions: Where: last, last_subject, all_subject or, by default, each.
+        windows: How many layers to restore at once: an odd number, or several.
+        methods: gnt for Gaussian noise, oat for optimal ablation or, by default, both.
+        budget: "quick", "book" or "paper".
+        seed: Fixes the split, the noise and the batches.
+        out: A folder to save the run in. The same call again resumes it.
+        progress: Show progress bars on standard error.
+    """
+    sizes = whole_numbers("Windows", "1,5", windows)
+    if not sizes or not all(size % 2 for size in sizes):
+        raise ValueError("A window is centred on its layer, so its size must be odd, such as 1, 5 or 9.")
+    flags = {"sites": select("site", sites, SITES), "positions": select("position", positions, POSITIONS)}
+    panels = list(itertools.product(flags["sites"], flags["positions"], sizes))
+    chosen, limits = select("method", methods, METHODS), budgets.choose("budget", budget, budgets.TRACING)
+    job = TraceJob(model, read_facts(facts), panels, chosen, limits, seed)
+    command = job.command("trace", {**flags, "windows": sizes, "methods": chosen})
+    result = TraceResult(job.run(command, out, progress))
+    for method in result.table[result.table.aie.isna()].method.unique():
+        warnings.warn(
+            f"Under {method}, corrupting the subject cost no test fact any probability, so there is "
+            "nothing to restore and the effects are empty.",
+            stacklevel=3,
+        )
+    return result

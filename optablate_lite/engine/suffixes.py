@@ -1,0 +1,58 @@
+"""Many endings of the same prefixes, run against keys and values that were computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from optablate_lite.engine.batch import Batch, Heads
+
+Memory = list[tuple[Heads, Heads]]  # each layer's keys, already rotated, and values
+
+
+@dataclass(frozen=True)
+class Past:
+    """What later tokens can see of some prefixes."""
+
+    memory: Sequence[tuple[Heads, Heads]]
+    grid: Int[Tensor, "prefix pos"]
+    lengths: Int[Tensor, " prefix"]
+
+    @classmethod
+    def of(cls, memory: Memory, batch: Batch, lengths: Int[Tensor, " prompt"]) -> Self:
+        """The first `lengths` tokens of each prompt, from a run of `batch`."""
+        positions = torch.arange(int(lengths.max()), device=lengths.device).minimum(lengths[:, None] - 1)
+        rows, grid = batch.grid.gather(1, positions).unique(return_inverse=True)
+        return cls([(keys[rows], values[rows]) for keys, values in memory], grid, lengths)
+
+
+class Suffixes:
+    """One row for each token of each ending. The engine takes it in place of a `Batch`."""
+
+    def __init__(self, past: Past, lengths: Int[Tensor, "prefix ending"]) -> None:
+        self.past = past
+        self._real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[..., None]
+        self._grid = (self._real.flatten().cumsum(0) - 1).view_as(self._real)
+        self.prefixes, self.endings, steps = self._real.nonzero().T  # of each row
+        self.positions = past.lengths[self.prefixes] + steps
+        self.last = self._grid[..., -1].flatten()
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
+        def padded(rows: Heads, grid: Tensor) -> Tensor:  # [prefix, head, ..., d_head]
+            return rows.index_select(0, grid.flatten()).unflatten(0, grid.shape).movedim(-2, 1)
+
+        prefixes, endings, width = self._grid.shape
+        q = q.unflatten(0, (prefixes, endings, 1)).movedim(-2, 1) if last_only else padded(q, self._grid)
+        q = q / q.shape[-1] ** 0.5
+        old_k, old_v = (padded(rows, self.past.grid) for rows in self.past.memory[layer])
+        known = torch.arange(old_k.shape[2], device=q.device) < self.past.lengths[:, None]
+        seen = self._real[:, None, :, None] if last_only else known.new_ones(width, width).tril()
+        earlier = (q.flatten(2, 3) @ old_k.mT).masked_fill(~known[:, None, None], -torch.inf)
+        own = (q @ padded(k, self._grid).mT).masked_fill(~seen, -torch.inf)
+        pattern = torch.cat([earlier.unflatten(2, (endings, -1)), own], dim=-1).softmax(-1)
+        z = (pattern[..., :-width].flatten(2, 3) @ old_v).unflatten(2, (endings, -1))
+        z = (z + pattern[..., -width:] @ padded(v, self._grid)).movedim(1, -2).flatten(0, 2)
+        return z if last_only else z.index_select(0, self._real.flatten().nonzero()[:, 0])

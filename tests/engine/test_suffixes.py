@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from optablate_lite.engine.batch import pack
+from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.suffixes import Past, Suffixes
+
+
+@pytest.mark.parametrize("endings", [[(7,), (8, 9, 10), (11, 7)], [(4,)]])
+def test_endings_that_share_a_prefix_predict_what_whole_prompts_do(any_model, endings):
+    engine, memory = checked_engine(any_model), []
+    prompts, lengths = [(0, 5, 6, 3), (0, 5, 9), (0, 2, 2, 2, 2, 1)], [4, 1, 5]
+    batch = pack(prompts, engine.device)
+    stream = engine.embed(batch)
+    for layer in range(engine.n_layers):
+        stream = engine.block(layer, stream, batch, memory=memory).post
+    rows = Suffixes(
+        Past.of(memory, batch, torch.tensor(lengths)), torch.tensor([list(map(len, endings))] * 3)
+    )
+    stream = engine.place(engine.weights.embed[list(sum(endings, ()) * 3)], rows.positions)
+
+    wholes = [prompt[:n] + ending for prompt, n in zip(prompts, lengths, strict=True) for ending in endings]
+    expected = torch.stack([any_model(torch.tensor([whole]))[0, -1].log_softmax(-1) for whole in wholes])
+    assert torch.allclose(engine.log_probs(engine.run_from(0, stream, rows)), expected, atol=1e-4)

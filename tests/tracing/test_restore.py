@@ -1,0 +1,60 @@
+import itertools
+
+import pytest
+import torch
+
+from optablate_lite.engine.models import checked_engine
+from optablate_lite.tasks.facts import encode_facts
+from optablate_lite.tasks.task import Encoder
+from optablate_lite.tracing.gnt import noise, trace_grid, with_noise
+from optablate_lite.tracing.oat import lost_with
+from optablate_lite.tracing.restore import NOTHING, POSITIONS, SITES, CleanFacts, Window
+
+WINDOWS = [Window.around(*cell, 3) for cell in itertools.product(SITES, POSITIONS, (1, 3), range(3))]
+
+
+def encoded(model, rows):
+    return encode_facts(Encoder(model), [("", *row) for row in rows], 0)
+
+
+def test_a_window_is_centred_and_cut_off_at_the_ends():
+    layers = [Window.around("mlp", "last", 5, layer, 12).layers for layer in (0, 6, 10)]
+    assert layers == [range(3), range(4, 9), range(8, 12)]
+
+
+def test_noise_and_a_vector_lose_what_they_do_under_hooks(any_model, facts_of, hooked_loss):
+    engine, facts = checked_engine(any_model), encoded(any_model, facts_of(any_model))[:4]
+    clean, spread, vector = CleanFacts(engine, facts), engine.weights.embed.std(0), engine.weights.embed[5]
+    noisy = trace_grid(engine, clean, with_noise(engine, clean, spread, 0, 0), WINDOWS)
+    assert len(noisy.round(decimals=4).unique()) > 15
+    for index, (window, (row, fact)) in enumerate(zip(WINDOWS, itertools.cycle(enumerate(facts)))):
+        where, added = (*window.sites, window.position, window.layers), noise(fact, spread, 0, 0)
+        expected = [
+            hooked_loss(any_model, fact, corrupt, *where) for corrupt in (added.add, vector.expand_as)
+        ]
+        found = [noisy[row, index], lost_with(engine, clean, vector, window)[row]]
+        assert found == pytest.approx(expected, rel=0.005, abs=1e-5)
+
+
+def test_a_facts_result_does_not_depend_on_its_batch(model, engine, facts_of):
+    def lost(facts):
+        clean = CleanFacts(engine, facts)
+        return trace_grid(
+            engine, clean, with_noise(engine, clean, engine.weights.embed.std(0), 0, 1), WINDOWS
+        )
+
+    facts = encoded(model, facts_of(model))[-30:]
+    assert torch.allclose(lost(facts)[[7, 29]], lost([facts[7], facts[29]]), atol=1e-6)
+
+
+def test_noise_is_three_times_each_coordinates_spread_and_new_in_each_draw(model, facts_of):
+    fact, spread = encoded(model, facts_of(model))[0], torch.tensor([0.1, 2.0])
+    draws = torch.cat([noise(fact, spread, 0, draw) for draw in range(1000)])
+    assert draws.std(0).tolist() == pytest.approx([0.3, 6.0], rel=0.1)
+
+
+def test_the_subjects_own_embedding_loses_nothing(model, engine, facts_of):
+    fact = next(fact for fact in encoded(model, facts_of(model)) if len(fact.subject) == 1)
+    clean, table = CleanFacts(engine, [fact]), engine.weights.embed
+    assert lost_with(engine, clean, table[fact.tokens[fact.subject.start]], NOTHING) < 1e-6
+    assert lost_with(engine, clean, -table[fact.tokens[fact.subject.start]], NOTHING) > 1e-3
