@@ -9,6 +9,7 @@ parts:
       - file: book/reference/python
       - file: book/reference/circuits
       - file: book/reference/tracing
+      - file: book/reference/lenses
       - file: book/reference/command_line
       - file: book/reference/formats
       - file: book/reference/performance

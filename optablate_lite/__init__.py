@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from optablate_lite.api.ablation import ablate
     from optablate_lite.api.circuit_results import CircuitResult
     from optablate_lite.api.circuits import find_circuit, score_circuit
+    from optablate_lite.api.elicit_results import ElicitResult
+    from optablate_lite.api.elicitation import elicit
+    from optablate_lite.api.lens_results import LensResult
+    from optablate_lite.api.lenses import fit_lens, lens_faithfulness, score_lens
     from optablate_lite.api.loading import load_run
     from optablate_lite.api.results import AblationResult
     from optablate_lite.api.trace_results import TraceResult
@@ -19,15 +23,21 @@ if TYPE_CHECKING:
 __all__ = [
     "AblationResult",
     "CircuitResult",
+    "ElicitResult",
+    "LensResult",
     "Task",
     "TraceResult",
     "ablate",
+    "elicit",
     "find_circuit",
+    "fit_lens",
     "greater_than",
     "ioi",
+    "lens_faithfulness",
     "load_model",
     "load_run",
     "score_circuit",
+    "score_lens",
     "trace",
 ]
 
@@ -35,15 +45,21 @@ __all__ = [
 _MODULES = {
     "AblationResult": "api.results",
     "CircuitResult": "api.circuit_results",
+    "ElicitResult": "api.elicit_results",
+    "LensResult": "api.lens_results",
     "Task": "tasks.task",
     "TraceResult": "api.trace_results",
     "ablate": "api.ablation",
+    "elicit": "api.elicitation",
     "find_circuit": "api.circuits",
+    "fit_lens": "api.lenses",
     "greater_than": "tasks.greater_than",
     "ioi": "tasks.ioi",
+    "lens_faithfulness": "api.lenses",
     "load_model": "engine.models",
     "load_run": "api.loading",
     "score_circuit": "api.circuits",
+    "score_lens": "api.lenses",
     "trace": "api.tracing",
 }
 

@@ -2,10 +2,11 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -19,6 +20,10 @@ app = Typer(
 
 circuit = Typer(help="Find a circuit of edges, or score one.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(circuit, name="circuit")
+lens = Typer(
+    help="Fit lenses, score them or test their faithfulness.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(lens, name="lens")
 
 TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi or greater_than.")]
 Prompts = Annotated[Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")]
@@ -31,6 +36,14 @@ Seed = Annotated[
 Device = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, cuda if present.")
 ]
+Text = Annotated[
+    Path, Option(metavar="FILE", help="A document a row: .txt, or a table with the column text.")
+]
+Lenses = Annotated[
+    str | None, Option(metavar="LIST", help="Of logit,tuned,mean,resample,oca. By default, all there are.")
+]
+Layers = Annotated[str | None, Option(metavar="LIST", help="Such as 0,6. By default, all there are.")]
+_FROM = Option("--from", metavar="DIR", help="A run of lens fit, or a lens of the tuned-lens package.")
 _OUT = "The run folder. The same command again resumes it."
 _ABLATIONS = "zero, mean, resample, optimal or cf"
 _RESUME = "Finished work is kept: repeat the command to resume."
@@ -150,23 +163,94 @@ def trace(
     device: Device = None,
 ) -> None:
     """Find the layers in which a model recalls facts."""
-    from optablate_lite.api import summary, tracing
-    from optablate_lite.engine.models import load_model
+    from optablate_lite import trace
     from optablate_lite.formats.facts import read_facts
 
-    with _reporting():
-        read_facts(facts)  # so that a bad file is refused without waiting for the model
-        loaded = load_model(model, device)
-        result = tracing.trace(
-            loaded, facts, sites, positions, windows, methods=methods, budget=budget, seed=seed, out=out
-        )
-        print(f"{summary.summarize(result)}\nSaved in {out}")
+    job = partial(trace, sites=sites, positions=positions, windows=windows, methods=methods)
+    _on_file(job, read_facts, facts, model, device, budget=budget, seed=seed, out=out)
+
+
+@lens.command("fit")
+def lens_fit(
+    text: Text,
+    lenses: Lenses = None,
+    layers: Layers = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-fit"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Fit lenses, and score them on documents that training never saw."""
+    from optablate_lite import fit_lens
+    from optablate_lite.formats.documents import read_documents
+
+    job = partial(fit_lens, lenses=lenses, layers=layers)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+
+
+@lens.command("score")
+def lens_score(
+    text: Text,
+    fitted: Annotated[Path | None, _FROM] = None,
+    lenses: Lenses = None,
+    layers: Layers = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-score"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Score lenses on every window of a text."""
+    from optablate_lite import score_lens
+    from optablate_lite.formats.documents import read_documents
+
+    job = partial(score_lens, fitted=fitted, lenses=lenses, layers=layers)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+
+
+@lens.command("faithfulness")
+def faithfulness(
+    text: Text,
+    fitted: Annotated[Path, _FROM],
+    lenses: Lenses = None,
+    layers: Layers = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-faithfulness"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Compare the lenses' responses to interventions with the model's."""
+    from optablate_lite import lens_faithfulness
+    from optablate_lite.formats.documents import read_documents
+
+    job = partial(lens_faithfulness, fitted=fitted, lenses=lenses, layers=layers)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+
+
+@app.command()
+def elicit(
+    examples: Annotated[Path, Option(metavar="FILE", help="With the columns text and label.")],
+    fitted: Annotated[Path, _FROM],
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/elicit"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Read labels from the middle layers, after true and after false demonstrations."""
+    from optablate_lite import elicit
+    from optablate_lite.formats.examples import read_examples
+
+    _on_file(elicit, read_examples, examples, model, device, fitted=fitted, budget=budget, seed=seed, out=out)
 
 
 @app.command()
 def reproduce(
     name: Annotated[
-        str, Argument(help="table1, optimizer, circuits, circuits/ioi, circuits/greater_than or tracing.")
+        str,
+        Argument(help="table1, optimizer, circuits, circuits/TASK, tracing, lenses or elicitation."),
     ],
     model: Annotated[
         str | None, Option(metavar="NAME_OR_FOLDER", help="By default, those that the book stores.")
@@ -191,6 +275,23 @@ def reproduce(
         ):
             print(summary.summarize(result))
         print(f"Saved in {out}")
+
+
+def _on_file(
+    job: Callable[..., Any],
+    read: Callable[[Path], object],
+    file: Path,
+    model: str,
+    device: str | None,
+    **options: object,
+) -> None:
+    from optablate_lite.api import summary
+    from optablate_lite.engine.models import load_model
+
+    with _reporting():
+        read(file)  # so that a bad file is refused without waiting for the model
+        result = job(load_model(model, device), file, **options)
+        print(f"{summary.summarize(result)}\nSaved in {options['out']}")
 
 
 @contextmanager

@@ -207,6 +207,11 @@ def facts_of():
 
 
 @pytest.fixture(scope="session")
+def documents(task):
+    return [". ".join(prompt.text for prompt in task.train[i : i + 8]) for i in range(0, 400, 8)]
+
+
+@pytest.fixture(scope="session")
 def hooked_loss():
     """max(0, p_clean − p) by plain TransformerLens. `corrupt` changes the subject's token embeddings."""
     import torch
@@ -243,21 +248,24 @@ def small_budget():
     from dataclasses import replace
 
     from optablate_lite.optimize.loop import Schedule
-    from optablate_lite.runs.budgets import (
-        ABLATION,
-        CIRCUITS,
-        TRACING,
-        AblationBudget,
-        CircuitBudget,
-        TracingBudget,
-    )
+    from optablate_lite.runs import budgets
     from optablate_lite.tracing.oat import VectorFit
 
-    steps = Schedule(4, check_every=2, averaged=True), Schedule(6, check_every=3)
-    ABLATION["test"] = AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)
-    gates = {k: replace(v, steps=4, check_every=2, prompts=5) for k, v in CIRCUITS["quick"].gates.items()}
-    constants = replace(CIRCUITS["quick"].constants, schedule=steps[0], prompts=5)
-    CIRCUITS["test"] = CircuitBudget("test", 30, 5, 6, 60, 30, 2, gates, constants)
-    TRACING["test"] = TracingBudget("test", 70, 10, 12, 2, VectorFit(steps[1], 0.2), VectorFit(steps[0], 0.1))
-    yield "test"
-    del ABLATION["test"], CIRCUITS["test"], TRACING["test"]
+    steps, quick = (
+        (Schedule(4, check_every=2, averaged=True), Schedule(6, check_every=3)),
+        budgets.CIRCUITS["quick"],
+    )
+    gates = {k: replace(v, steps=4, check_every=2, prompts=5) for k, v in quick.gates.items()}
+    constants = replace(quick.constants, schedule=steps[0], prompts=5)
+    fits = {k: replace(v, schedule=Schedule(20, 10, True)) for k, v in budgets.LENSES["quick"].fits.items()}
+    vectors = VectorFit(steps[1], 0.2), VectorFit(steps[0], 0.1)
+    with pytest.MonkeyPatch.context() as patch:
+        for known, budget in [
+            (budgets.ABLATION, budgets.AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)),
+            (budgets.CIRCUITS, budgets.CircuitBudget("test", 30, 5, 6, 60, 30, 2, gates, constants)),
+            (budgets.TRACING, budgets.TracingBudget("test", 70, 10, 12, 2, *vectors)),
+            (budgets.LENSES, budgets.LensBudget("test", 130, 24, 256, 60, 30, 40, fits, 6, 8)),
+            (budgets.ELICITATION, budgets.ElicitBudget("test", prefixes=5, queries=6)),
+        ]:
+            patch.setitem(known, "test", budget)
+        yield "test"

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 import optablate_lite as oa
 from optablate_lite.cli import app
 from optablate_lite.experiments import circuits
+from optablate_lite.formats.examples import SETS
 
 NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
 
@@ -152,3 +153,34 @@ def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, fac
         facts.to_json(f"facts/{name}.jsonl", orient="records", lines=True)
     assert "concentration" in optablate("reproduce tracing --data-dir .").stdout
     assert len(oa.load_run("runs/tracing/tiny-gpt2-0").table) == 2 * 18 * 3
+
+
+def test_lenses_are_fitted_scored_and_tested(optablate, documents, tmp_path):
+    (tmp_path / "text").mkdir()
+    pd.DataFrame({"text": documents}).to_json("text/webtext.jsonl", orient="records", lines=True)
+    assert "on 40 windows" in optablate("lens fit --text text/webtext.jsonl --lenses oca --layers 2").stdout
+    fitted = "--text text/webtext.jsonl --from runs/lens-fit"
+    assert optablate(f"lens score {fitted}").exit_code == 0
+    assert pd.read_csv("runs/lens-score/kl.csv").lens.value_counts()[["oca", "logit"]].tolist() == [1, 3]
+    assert "direction_similarity" in optablate(f"lens faithfulness {fitted}").stdout
+    assert optablate("reproduce lenses --data-dir .").exit_code == 0
+    assert len(oa.load_run("runs/lenses/tiny-gpt2-0").tables["faithfulness"]) == 2 * 3 * 5 * 2
+
+
+def test_labels_are_elicited_from_a_file_and_from_the_corpora(optablate, documents, tmp_path, monkeypatch):
+    for folder in ("text", "elicitation"):
+        (tmp_path / folder).mkdir()
+    pd.DataFrame({"text": documents}).to_json("text/webtext.jsonl", orient="records", lines=True)
+    examples = pd.DataFrame({"text": NAMES, "label": [0, 1] * 3})
+    examples.to_json("elicitation/ethos.jsonl", orient="records", lines=True)
+    monkeypatch.setitem(SETS, "ethos", SETS["ethos"] | {"instruction": "", "words": ["school", "store"]})
+    assert "oca - tuned" in optablate("reproduce elicitation --data-dir .").stdout
+    examples.assign(label=["school", "store"] * 3).to_csv("examples.csv")
+    assert (
+        optablate("elicit --examples examples.csv --from runs/elicitation/tiny-gpt2-0-lenses").exit_code == 0
+    )
+    assert pd.read_csv("runs/elicit/accuracy.csv").lens.value_counts().to_dict() == {
+        "tuned": 6,
+        "oca": 6,
+        "model": 2,
+    }

@@ -42,11 +42,11 @@ class Binding:
             raise ValueError(
                 f"Hooks for {method!r} run other prompts. Give `load_run` the model and the task."
             )
-        return donor_hooks(self._engine, component, self._donor(self.task, method), bias)
+        return donor_hooks(self.engine, component, self._donor(self.task, method), bias)
 
     @cached_property
-    def _engine(self) -> Engine:
-        """A second copy of the weights, so it is made only when a hook needs it."""
+    def engine(self) -> Engine:
+        """A second copy of the weights, so it is made only when a hook or a lens needs it."""
         return Engine(self.model)
 
     def _donor(self, task: Task, method: str) -> Callable[[Tokens], Tokens]:

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from optablate_lite.api.circuit_results import CircuitResult
+from optablate_lite.api.elicit_results import ElicitResult
+from optablate_lite.api.lens_results import LensResult
 from optablate_lite.api.results import AblationResult
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.runs.files import read_run
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 def load_run(
     folder: str | Path, model: Any = None, task: "Task | None" = None
-) -> AblationResult | CircuitResult | TraceResult:
+) -> AblationResult | CircuitResult | TraceResult | LensResult | ElicitResult:
     """Open a finished run folder.
 
     With `model`, a run from any other model is refused, and hooks suit this one in or out of compatibility
@@ -34,4 +36,8 @@ def load_run(
             return CircuitResult(run)
         case "trace":
             return TraceResult(run)
+        case "elicit":
+            return ElicitResult(run)
+        case "lens":
+            return LensResult(run, binding)
     raise ValueError(f"{folder} was written by a newer optablate-lite. Upgrade to open it.")

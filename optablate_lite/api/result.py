@@ -16,15 +16,19 @@ class Result:
     _TYPES: ClassVar[dict[str, str]] = {}  # of the columns that may have empty cells
 
     @property
+    def _main(self) -> str:
+        return self._TABLE
+
+    @property
     def table(self) -> pd.DataFrame:
         """The run's main table."""
-        return self._run.results.tables[self._TABLE].astype(self._TYPES)
+        return self._run.results.tables[self._main].astype(self._TYPES)
 
     @property
     def tables(self) -> Mapping[str, pd.DataFrame]:
         """Every table of the run by its file's name, without `.csv`."""
         tables = self._run.results.tables
-        return {name: table.copy() for name, table in tables.items()} | {self._TABLE: self.table}
+        return {name: table.copy() for name, table in tables.items()} | {self._main: self.table}
 
     @property
     def manifest(self) -> Mapping[str, Any]:

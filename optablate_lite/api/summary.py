@@ -9,7 +9,8 @@ _HEADLINES = ("table1", "optimizers", "sharpness")  # the tables that experiment
 
 
 def summarize(result: Result) -> str:
-    parts = [{"ablate": _gaps, "circuit": _frontier, "trace": _effects}[result.manifest["job"]](result)]
+    jobs = {"ablate": _gaps, "circuit": _frontier, "trace": _effects, "lens": _lenses, "elicit": _boosts}
+    parts = [jobs[result.manifest["job"]](result)]
     parts += [_written(table) for name, table in result.tables.items() if name in _HEADLINES]
     return "\n\n".join(parts)
 
@@ -27,6 +28,30 @@ def _effects(result: Result) -> str:
         f"{counts['validation']:,} for validation and {counts['test']:,} for testing.\n"
         "The layer with the largest average indirect effect in each panel, with a 95% interval:\n"
         + _written(peaks[["site", "position", "window", "method", "layer", "aie", "low", "high"]])
+    )
+
+
+def _lenses(result: Result) -> str:
+    parts = []
+    if (kl := result.tables.get("kl")) is not None:
+        cells = kl.assign(cell=_estimates(kl.rename(columns={"kl": "gap"})))
+        wide = cells.pivot(index="layer", columns="lens", values="cell")[kl.lens.unique()].fillna("")
+        parts += [
+            f"KL(model ‖ lens) in nats ± standard error on {kl.n[0]:,} windows:",
+            _written(wide.reset_index()),
+        ]
+    if (table := result.tables.get("faithfulness")) is not None:
+        means = table.pivot_table("value", ["metric", "intervention"], "lens").reset_index()
+        parts += ["Faithfulness, averaged over layers (1 is the model itself):", _written(means)]
+    return "\n".join(parts)
+
+
+def _boosts(result: Result) -> str:
+    model = result.table.query("lens == 'model'").drop(columns=["lens", "layer"])
+    boosts = result.tables["boosts"].query("picked_on == 'others'").drop(columns="picked_on")
+    return (
+        f"The model's calibrated accuracy, with a 95% interval:\n{_written(model)}\n"
+        f"What each lens adds at its best layer, picked on other prompts:\n{_written(boosts)}"
     )
 
 

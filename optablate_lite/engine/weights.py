@@ -105,6 +105,7 @@ def read_weights(model: Model) -> Weights:
         embed=written(given["embed.W_E"]),
         pos_embed=written(given["pos_embed.W_pos"]) if "pos_embed.W_pos" in given else None,
         blocks=tuple(block(f"blocks.{layer}") for layer in range(model.cfg.n_layers)),
-        unembed=reader("ln_final", given["unembed.W_U"], given["unembed.b_U"]),
+        # Softmax ignores the logits' mean, and bf16 would spend its precision on it.
+        unembed=reader("ln_final", *(centred(given[f"unembed.{x}_U"], rms=False) for x in "Wb")),
         rms=rms,
     )

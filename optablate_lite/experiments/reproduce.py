@@ -8,15 +8,22 @@ from pathlib import Path
 
 from optablate_lite.api.ablation import run_sweep
 from optablate_lite.api.circuit_results import CircuitResult
+from optablate_lite.api.elicit_job import ElicitJob
+from optablate_lite.api.elicit_results import ElicitResult
 from optablate_lite.api.inputs import TASKS
 from optablate_lite.api.job import Job
+from optablate_lite.api.lens_results import LensResult
+from optablate_lite.api.lenses import run_lenses
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
 from optablate_lite.experiments.circuits import SIZES, curves_job
+from optablate_lite.experiments.lenses import LAYERS, Lenses, lenses_to_elicit
 from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
 from optablate_lite.experiments.tracing import PANELS, tracing_job
+from optablate_lite.formats.documents import web_text
+from optablate_lite.formats.examples import SETS, public_examples
 from optablate_lite.formats.facts import public_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
@@ -66,12 +73,47 @@ def _tracing(request: Request) -> Iterator[Result]:
     return map(run, request.models(list(PANELS)))
 
 
+def _lenses(request: Request) -> Iterator[Result]:
+    budget, texts = budgets.choose("budget", request.budget, budgets.LENSES), web_text(request.data_dir)
+
+    def run(model: str) -> Result:
+        name = Path(model).resolve().name
+        job = Lenses(load_model(model, request.device), name, texts, budget, request.seed)
+        return run_lenses(job, _label(job, "lenses", name), request.out / name, progress=True)
+
+    return map(run, request.models(list(LAYERS)))
+
+
+def _elicitation(request: Request) -> Iterator[Result]:
+    budget, lens_budget = (
+        budgets.choose("budget", request.budget, budgets.ELICITATION),
+        budgets.LENSES[request.budget],
+    )
+    (model,), sets, texts = (
+        request.models(["gpt2-large"]),
+        public_examples(request.data_dir),
+        web_text(request.data_dir),
+    )
+    name, loaded = Path(model).resolve().name, load_model(model, request.device)
+
+    def fit() -> LensResult:
+        job, folder = lenses_to_elicit(loaded, name, texts, lens_budget, request.seed), f"{name}-lenses"
+        return LensResult(job.run(_label(job, "elicitation", folder), request.out / folder, progress=True))
+
+    yield (fitted := fit())
+    job = ElicitJob(loaded, sets, fitted, budget, request.seed)
+    job.settings["data"]["source"] = {each.name: SETS[each.name]["source"] for each in sets}
+    yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, progress=True))
+
+
 EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "table1": partial(_sweep, Table1),
     "optimizer": partial(_sweep, Optimizers),
     "circuits": partial(_circuits, {task: task for task in SIZES}),
     **{f"circuits/{task}": partial(_circuits, {task: ""}) for task in SIZES},
     "tracing": _tracing,
+    "lenses": _lenses,
+    "elicitation": _elicitation,
 }
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from optablate_lite.circuits.constants import ConstantFit, ConstantSteps
 from optablate_lite.circuits.gates import GateSchedule
+from optablate_lite.lenses.fit import LensFit
 from optablate_lite.optimize.loop import Schedule
 from optablate_lite.tracing.oat import VectorFit
 
@@ -186,7 +187,52 @@ TRACING = {
     ),
 }
 
-Budget = AblationBudget | CircuitBudget | TracingBudget
+
+@dataclass(frozen=True)
+class LensBudget:
+    name: str
+    train_windows: int  # steps go round so many
+    positions: int  # the last so many of each window are samples
+    batch: int
+    mean_windows: int
+    validation_windows: int
+    test_windows: int
+    fits: Mapping[str, LensFit]
+    directions: int  # of each intervention
+    intervened_windows: int
+
+
+def _lens_fits(steps: int, checks: int, samples: int) -> dict[str, LensFit]:
+    """A step of the tuned lens is the cheaper, so it takes twice as many."""
+    return {
+        lens: LensFit(Schedule(n, check_every=n // checks, averaged=True), rate, 16 * samples, samples)
+        for lens, n, rate in (("tuned", 2 * steps, 0.03), ("oca", steps, 0.5))
+    }
+
+
+LENSES = {
+    "quick": LensBudget("quick", 384, 24, 256, 256, 128, 256, _lens_fits(32, 2, 1024), 16, 16),
+    "book": LensBudget("book", 6400, 24, 384, 2048, 512, 1024, _lens_fits(300, 6, 3072), 64, 64),
+    "paper": LensBudget(
+        "paper", 3_000_000, 1, 128, 10_000, 1024, 10_000, _lens_fits(30_000, 30, 12_800), 256, 256
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ElicitBudget:
+    name: str
+    prefixes: int
+    queries: int  # that share each
+
+
+ELICITATION = {
+    "quick": ElicitBudget("quick", prefixes=12, queries=10),
+    "book": ElicitBudget("book", prefixes=20, queries=20),
+    "paper": ElicitBudget("paper", prefixes=2000, queries=1),
+}
+
+Budget = AblationBudget | CircuitBudget | TracingBudget | LensBudget | ElicitBudget
 
 
 def choose(kind: str, name: str, known: Mapping[str, Choice]) -> Choice:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ MANIFEST = "manifest.json"
 PARTIAL = ".partial"
 
 Manifest = dict[str, Any]
-Arrays = dict[str, NDArray[np.float32]]
+Arrays = dict[str, NDArray[Any]]  # in fp32, but for lenses' weights
 
 
 @dataclass(frozen=True)

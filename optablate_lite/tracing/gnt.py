@@ -9,10 +9,11 @@ from torch import Tensor
 
 from optablate_lite.engine.batch import pack
 from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.recording import Recording
 from optablate_lite.engine.suffixes import Past
 from optablate_lite.tasks.facts import Fact
 from optablate_lite.tasks.task import stable_hash
-from optablate_lite.tracing.restore import CleanFacts, Embeddings, Recording, Window
+from optablate_lite.tracing.restore import CleanFacts, Embeddings, Window
 
 NOISE = 3.0  # standard deviations of each coordinate of the token embeddings
 _MAX_ENDINGS = 512  # in one run, so that their logits stay small

@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.engine.batch import Batch, batch_indices, pack
+from optablate_lite.engine.batch import batch_indices, pack
 from optablate_lite.engine.forward import Engine, Stream
-from optablate_lite.engine.suffixes import Memory, Past, Suffixes
+from optablate_lite.engine.recording import MAX_TOKENS, Recording
+from optablate_lite.engine.suffixes import Past, Suffixes
 from optablate_lite.tasks.facts import Fact
 
 SITES = ("attn", "mlp")
 POSITIONS = ("last", "last_subject", "all_subject")
-_MAX_TOKENS = 640  # of a batch, since every layer's activations are held at once
 
 Embeddings = Float[Tensor, "fact pos d_model"]  # of the tokens, without their positions
 
@@ -35,26 +35,13 @@ class Window:
 NOTHING = Window((), "last", range(0))
 
 
-class Recording:
-    """A run of whole prompts. `streams` are those that enter each layer, and then the last."""
-
-    def __init__(self, engine: Engine, batch: Batch, stream: Stream) -> None:
-        self.streams, self.memory = [stream], Memory()
-        self.outputs: dict[str, list[Stream]] = {site: [] for site in SITES}
-        for layer in range(engine.n_layers):
-            block = engine.block(layer, self.streams[-1], batch, memory=self.memory)
-            self.outputs["attn"].append(block.mid - self.streams[-1])
-            self.outputs["mlp"].append(block.mlp)
-            self.streams.append(block.post)
-
-
 class CleanFacts:
     """What a corrupted run needs of the clean one: the subject's prefix, and what may be restored."""
 
     @torch.no_grad()
     def __init__(self, engine: Engine, facts: Sequence[Fact]) -> None:
         self.facts, batch = facts, pack([fact.tokens for fact in facts], engine.device)
-        self.tokens, run = batch.tokens[batch.grid], Recording(engine, batch, engine.embed(batch))
+        self.tokens, run = batch.tokens[batch.grid], Recording(engine, batch)
         columns = [(f.subject.start, f.subject.stop, len(f.tokens), f.answer) for f in facts]
         first, stop, self.lengths, self._answers = torch.tensor(columns, device=engine.device).T
         self.p = engine.log_probs(run.streams[-1][batch.last]).gather(1, self._answers[:, None])[:, 0].exp()
@@ -106,4 +93,4 @@ class CleanFacts:
 
 def parts(facts: Sequence[Fact]) -> list[list[Fact]]:
     """Batches of bounded size."""
-    return [[facts[i] for i in chosen] for chosen in batch_indices([f.tokens for f in facts], _MAX_TOKENS)]
+    return [[facts[i] for i in chosen] for chosen in batch_indices([f.tokens for f in facts], MAX_TOKENS)]

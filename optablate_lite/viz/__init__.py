@@ -8,6 +8,7 @@ from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head
 from optablate_lite.viz.figure import show
 from optablate_lite.viz.frontier import plot_frontier, plot_searches
 from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
+from optablate_lite.viz.lenses import plot_accuracy, plot_faithfulness, plot_lenses
 from optablate_lite.viz.style import STYLES
 from optablate_lite.viz.summaries import plot_curves, plot_optimizers, plot_split, plot_table1
 from optablate_lite.viz.widgets import knockout_widget, prediction_widget
@@ -18,11 +19,14 @@ __all__ = [
     "circuit_explorer",
     "head_explorer",
     "knockout_widget",
+    "plot_accuracy",
     "plot_claim",
     "plot_curves",
     "plot_effects",
+    "plot_faithfulness",
     "plot_frontier",
     "plot_gaps",
+    "plot_lenses",
     "plot_optimizers",
     "plot_searches",
     "plot_split",

@@ -6,8 +6,10 @@ from io import BytesIO
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
-from optablate_lite.viz.style import GREY, PALE
+from optablate_lite.viz.style import GREY, PALE, Style
 
 WIDTH = 6.6  # inches: as wide as the book's column, and still legible on a phone
 
@@ -44,6 +46,16 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     ax.grid(axis="x")
+
+
+def band(
+    ax: Axes, style: Style, layers: ArrayLike, values: ArrayLike, low: ArrayLike, high: ArrayLike
+) -> None:
+    """A curve over layers, with its interval."""
+    ax.plot(layers, values, c=style.color, marker=style.marker, ms=3, label=style.label)
+    ax.fill_between(layers, low, high, color=style.color, alpha=0.2, lw=0)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.grid(True, axis="y")
 
 
 def show(figure: Figure, *, alt: str, caption: str) -> None:

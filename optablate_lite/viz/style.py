@@ -25,6 +25,13 @@ TRACERS = {
     "gnt": Style("Gaussian noise (GNT)", "#4B5563", "o", "itself plus noise", total=False),
     "oat": STYLES["optimal"]._replace(label="Optimal ablation (OAT)"),
 }
+LENSES = {
+    "logit": STYLES["zero"]._replace(label="Logit"),
+    "tuned": Style("Tuned", "#4B5563", "P", "an affine map"),
+    "mean": STYLES["mean"],
+    "resample": STYLES["resample"],
+    "oca": STYLES["optimal"]._replace(label="OCA"),
+}
 
 
 class SearchStyle(NamedTuple):

@@ -1,0 +1,43 @@
+"""`elicit`: what a model's middle layers know when its demonstrations lie."""
+
+import warnings
+from pathlib import Path
+
+from optablate_lite.api.elicit_job import ElicitJob
+from optablate_lite.api.elicit_results import ElicitResult
+from optablate_lite.api.lenses import Fitted
+from optablate_lite.engine.weights import Model
+from optablate_lite.formats.examples import Labelled, read_examples
+from optablate_lite.runs import budgets
+
+
+def elicit(
+    model: Model,
+    examples: Labelled,
+    fitted: Fitted,
+    *,
+    budget: str = "quick",
+    seed: int = 0,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> ElicitResult:
+    """Classify examples after nine demonstrations, true or false, with the model and with its learned lenses.
+
+    Args:
+        model: A TransformerLens model in fp32. It is left as it was.
+        examples: The path of a file, or a list of (text, label). The labels are the words that prompts show.
+        fitted: What `fit_lens` returned, its folder, or a folder of the tuned-lens package.
+        budget: "quick", "book" or "paper".
+        seed: Fixes the prompts.
+        out: A folder to save the run in. The same call again resumes it.
+        progress: Show progress bars on standard error.
+    """
+    chosen = budgets.choose("budget", budget, budgets.ELICITATION)
+    job = ElicitJob(model, [read_examples(examples)], fitted, chosen, seed)
+    if (counts := job.settings["samples"]["examples"])["shortened"]:
+        warnings.warn(
+            f"{counts['shortened']} of the {counts['queries']} prompts lose their first demonstrations, "
+            f"to fit the model's context of {job.engine.context} tokens.",
+            stacklevel=2,
+        )
+    return ElicitResult(job.run(job.command("elicit", {}), out, progress))

@@ -1,0 +1,166 @@
+"""A lens job as stages of units: means, each layer's fits, scores, then interventions."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+
+import torch
+
+from optablate_lite.api.job import Job
+from optablate_lite.api.lens_report import curves_table, faithfulness_table, kl_table
+from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.weights import Model
+from optablate_lite.lenses.faithfulness import Intervened, interventions
+from optablate_lite.lenses.fit import Fitter
+from optablate_lite.lenses.lens import LEARNED, Weights, translator
+from optablate_lite.lenses.moments import Regression
+from optablate_lite.lenses.samples import LastTokens, TrainingSamples
+from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.runs.budgets import LensBudget
+from optablate_lite.runs.files import Results
+from optablate_lite.runs.runner import Runner
+from optablate_lite.runs.units import Tensors
+from optablate_lite.tasks.task import Encoder, stable_hash
+from optablate_lite.tasks.text import WINDOW, describe_text, encode_documents, in_turn, split_documents
+
+_CHUNK = 128  # windows in a unit of scoring
+_DONORS = 16  # that are saved for the resample lens; in scoring, each window has its own
+_MOMENT_SAMPLES = 8  # for each coordinate of the stream
+
+
+class LensJob(Job):
+    inputs = "--text FILE"
+
+    def __init__(self, model: Model, texts: Sequence[str], budget: LensBudget, seed: int) -> None:
+        super().__init__("lens", model, budget, seed)
+        self.budget, self.documents = budget, encode_documents(Encoder(model), texts, self.seed)
+        self.settings["data"] = describe_text(self.documents)
+
+    def plan(self, steps: Sequence[str], layers: Mapping[str, Sequence[int]], given: Weights) -> None:
+        """Say which of fit, score and faithfulness to do, at each lens's layers, and from what weights."""
+        self.steps, self.layers, self.given, budget = steps, layers, given, self.budget
+        if list(steps) == ["score"]:
+            self.windows = dict.fromkeys(["train", "test"], in_turn(self.documents, self.seed))
+        else:
+            limits = {
+                "train": budget.train_windows,
+                "validation": budget.validation_windows,
+                "test": budget.test_windows,
+            }
+            splits = split_documents(self.documents)
+            self.windows = {name: in_turn(splits[name], self.seed, limit) for name, limit in limits.items()}
+        if (count := len(self.windows["test"].tokens)) < (least := 3 if "faithfulness" in steps else 2):
+            raise ValueError(
+                f"The text gives {count} test window(s) of {WINDOW} tokens, and {least} are needed."
+            )
+        self.settings["samples"] = {name: len(windows.tokens) for name, windows in self.windows.items()}
+        self.settings["options"] = {"steps": steps, "layers": layers, "given": fingerprint(given)}
+
+    def work(self, runner: Runner) -> Results:
+        results, weights = Results({}, {}), dict(self.given)
+        if {"mean", "resample", "oca"} & set(self.layers) and "mean" not in weights:
+            weights |= runner.stage("means", {"attention": self._means})["attention"]
+        if "fit" in self.steps:
+            fits = self.fit(runner, weights)
+            weights |= {key: fit["weights"] for key, fit in fits.items()}
+            saved = {key: x.half() for key, x in weights.items()}
+            results.tables["curves"] = curves_table(fits)
+            results.arrays["lenses"] = {key: x.contiguous().cpu().numpy() for key, x in saved.items()}
+            weights = {key: x.float() for key, x in saved.items()}  # what is scored is what is saved
+        cells = [(lens, layer) for lens, layers in self.layers.items() for layer in layers]
+        if "score" in self.steps:
+            test = self.windows["test"]
+            units = {
+                str(i): partial(self._score, weights, cells, x) for i, x in enumerate(_chunks(test.tokens))
+            }
+            kl = (
+                torch.cat([found["kl"] for found in runner.stage("score", units).values()], dim=1)
+                .cpu()
+                .numpy()
+            )
+            results.tables["kl"] = kl_table(cells, kl, test.documents)
+            results.arrays["losses"] = {
+                f"{lens}/{layer}": x for (lens, layer), x in zip(cells, kl, strict=True)
+            }
+        if "faithfulness" in self.steps:
+            units = {
+                f"{name}.{i}": partial(self._intervene, weights, name, i)
+                for name, i in cells
+                if name in LEARNED
+            }
+            responses = {
+                f"{unit.replace('.', '/')}/{kind}": x.cpu().numpy()
+                for unit, found in runner.stage("intervene", units).items()
+                for kind, x in sorted(found.items())
+            }
+            results.tables["faithfulness"] = faithfulness_table(responses, self.seed)
+            results.arrays["responses"] = {
+                key: x.mean(2 if "resample" in key else 1) for key, x in responses.items()
+            }
+        return results
+
+    def fit(self, runner: Runner, weights: Weights) -> dict[str, Tensors]:
+        """OCA goes from the last layer to the first, each starting from the one before."""
+        budgets, fits = self.budget.fits, dict[str, Tensors]()
+
+        def tuned(layer: int, state: Checkpoint) -> Tensors:
+            return self._fitter.tuned(layer, budgets["tuned"], state)
+
+        def oca(layer: int, state: Checkpoint) -> Tensors:
+            later = next(reversed(fits.values()))["weights"] if fits else weights["mean"][:0]
+            return self._fitter.oca(layer, weights["mean"], later, budgets["oca"], state)
+
+        for layer in sorted(self.layers.get("oca", []), reverse=True):
+            fits[f"oca/{layer}"] = runner.stage("oca", {str(layer): partial(oca, layer)})[str(layer)]
+        found = runner.stage("tuned", {str(i): partial(tuned, i) for i in self.layers.get("tuned", [])})
+        return fits | {f"tuned/{layer}": fit for layer, fit in found.items()}
+
+    @cached_property
+    def _samples(self) -> TrainingSamples:
+        layers, budget = sorted({i for lens in LEARNED for i in self.layers.get(lens, [])}), self.budget
+        return TrainingSamples(
+            self.engine, self.windows["train"].tokens, layers, budget.positions, budget.batch
+        )
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        return Fitter(self._samples, LastTokens(self.engine, self.windows["validation"].tokens), self.seed)
+
+    def _means(self, _: Checkpoint) -> Tensors:
+        windows = self.windows["train"].tokens[: self.budget.mean_windows]
+        outputs = torch.cat([LastTokens(self.engine, part).attention for part in _chunks(windows)], dim=1)
+        return {"mean": outputs.mean(1), "resample": outputs[:, :_DONORS]}
+
+    def _score(
+        self, weights: Weights, cells: Sequence[tuple[str, int]], windows: Sequence[Tokens], _: Checkpoint
+    ) -> Tensors:
+        last = LastTokens(self.engine, windows)
+        weights = {**weights, "resample": last.attention.roll(1, 1)}
+        return {
+            "kl": torch.stack([last.kl(translator(self.engine, weights, *cell), cell[1]) for cell in cells])
+        }
+
+    def _intervene(self, weights: Weights, lens: str, layer: int, _: Checkpoint) -> Tensors:
+        translate, budget = translator(self.engine, weights, lens, layer), self.budget
+        streams = (
+            each.streams[layer].float() for each in self._samples.first(_MOMENT_SAMPLES * self.engine.d_model)
+        )
+        fit = Regression.of((stream, translate(stream)) for stream in streams)
+        windows = Intervened(self.engine, self.windows["test"].tokens[: budget.intervened_windows], layer)
+        generator = torch.Generator().manual_seed(stable_hash(self.seed, "directions", layer))
+        changes = interventions(windows, fit, budget.directions, generator)
+        return {kind: windows.responses(translate, changed) for kind, changed in changes}
+
+
+def fingerprint(weights: Weights) -> str | None:
+    """Tells one fit from another."""
+    digest = hashlib.sha256()
+    for key in sorted(weights):
+        digest.update(key.encode() + weights[key].half().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16] if weights else None
+
+
+def _chunks(windows: Sequence[Tokens]) -> list[Sequence[Tokens]]:
+    """Nearly equal, so that none is left with one window and no donor."""
+    count = -(-len(windows) // _CHUNK)
+    return [windows[len(windows) * i // count : len(windows) * (i + 1) // count] for i in range(count)]

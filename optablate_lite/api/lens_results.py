@@ -1,0 +1,81 @@
+"""What the lens functions return. Only the lenses themselves need torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optablate_lite.api.result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
+    from optablate_lite.api.binding import Binding
+    from optablate_lite.lenses.lens import Lens
+
+
+@dataclass(frozen=True)
+class LensResult(Result):
+    """Lenses, and how well they do.
+
+    `table` has a row a lens and layer with its kl, stderr and n; or, from `lens_faithfulness`, a row a lens,
+    layer, intervention and metric with its value, low and high.
+    """
+
+    _binding: "Binding | None" = field(default=None, repr=False)
+
+    @property
+    def _main(self) -> str:
+        return "kl" if "kl" in self._run.results.tables else "faithfulness"
+
+    def lens(self, name: str = "oca") -> "Lens":
+        """`lens(cache["blocks.6.hook_resid_pre"], 6)` gives log-probabilities of the next token."""
+        from optablate_lite.lenses.lens import LENSES, Lens
+
+        if self._binding is None:
+            raise ValueError("A lens needs the model. Give it to `load_run`.")
+        engine = self._binding.engine
+        weights = {key: x.to(engine.device) for key, x in self._weights(engine.weights.rms).items()}
+        if name not in (held := [each for each in LENSES if Lens(each, engine, weights).layers]):
+            raise ValueError(f"This run has no lens {name!r}. It has: {', '.join(held)}.")
+        return Lens(name, engine, weights)
+
+    def losses(self, lens: str, layer: int) -> NDArray[np.float32]:
+        """KL(model ‖ lens) on each test window."""
+        if (key := f"{lens}/{layer}") not in (losses := self._run.results.arrays.get("losses", {})):
+            raise ValueError(f"This run did not score the lens {lens!r} at layer {layer!r}.")
+        return losses[key].copy()
+
+    def export_tuned_lens(self, folder: str | Path) -> None:
+        """Write the tuned lens to a new folder, as the tuned-lens package stores one."""
+        from optablate_lite.formats.tuned_lens import write_tuned_lens
+
+        lens = self.lens("tuned")
+        if len(lens.layers) < lens._engine.n_layers:
+            raise ValueError(f"That format holds every layer, and this run fitted only {lens.layers}.")
+        layers = [lens._weights[f"tuned/{layer}"].cpu() for layer in lens.layers]
+        write_tuned_lens(Path(folder), self.manifest["model"]["name"], layers)
+
+    def plot(self) -> "Figure":
+        """The main table by layer, with 95% intervals."""
+        from optablate_lite.viz import plot_faithfulness, plot_lenses
+
+        return (plot_lenses if self._main == "kl" else plot_faithfulness)(self.table)
+
+    def __repr__(self) -> str:
+        return f"<LensResult: {', '.join(self.table.lens.unique())} of {self.manifest['model']['name']}>"
+
+    def _weights(self, rms: bool) -> "dict[str, Tensor]":
+        import torch
+
+        weights = {
+            key: torch.tensor(x).float() for key, x in self._run.results.arrays.get("lenses", {}).items()
+        }
+        for key, x in weights.items():
+            # It was fitted on centred streams. This way it gives the same on any other.
+            if key.startswith("tuned") and not rms:
+                x[:-1] -= x[:-1].mean(0)
+        return weights

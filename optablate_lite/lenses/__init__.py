@@ -1,0 +1,1 @@
+"""Lenses: what a model expects, part of the way through."""

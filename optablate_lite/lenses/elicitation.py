@@ -1,0 +1,43 @@
+"""What the model and its lenses answer to queries that share a prefix, from one forward pass."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.engine.batch import MAX_TOKENS, Tokens, pack
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.suffixes import Memory, Past, Suffixes
+
+
+def last_streams(
+    engine: Engine, prefix: Tokens, queries: Sequence[Tokens]
+) -> Float[Tensor, "layer+1 query d_model"]:
+    """The stream that enters each layer, and the final one, at each query's last token."""
+    batch, memory = pack([prefix], engine.device), Memory()
+    stream = engine.embed(batch)
+    for layer in range(engine.n_layers):
+        stream = engine.block(layer, stream, batch, layer == engine.n_layers - 1, memory).post
+    past, found = Past(memory, batch.grid, batch.real.sum(1)), []
+    size = max(1, 2 * MAX_TOKENS // max(map(len, queries)))
+    for part in (queries[start : start + size] for start in range(0, len(queries), size)):
+        rows = Suffixes(past, past.lengths.new_tensor([list(map(len, part))]))
+        stream, streams = engine.place(engine.weights.embed[list(itertools.chain(*part))], rows.positions), []
+        for layer in range(engine.n_layers):
+            streams.append(stream[rows.last])
+            stream = engine.block(layer, stream, rows, layer == engine.n_layers - 1).post
+        found.append(torch.stack([*streams, stream]))
+    return torch.cat(found, dim=1)
+
+
+def among_labels(
+    engine: Engine, finals: Float[Tensor, "*query d_model"], labels: list[int]
+) -> Float[Tensor, "*query label"]:
+    """Log-probabilities of the labels' first tokens, renormalised."""
+    unembed = engine.weights.unembed
+    found = (engine.norm(finals) @ unembed.weight[:, labels] + unembed.bias[labels]).log_softmax(-1)
+    if not found.isfinite().all():
+        raise ValueError("The labels' probabilities are NaN or infinite.")
+    return found

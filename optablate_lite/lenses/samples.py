@@ -1,0 +1,104 @@
+"""Residual streams to fit and score lenses on, each computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from optablate_lite.ablation.losses import kl_divergence
+from optablate_lite.engine.batch import Tokens, pack
+from optablate_lite.engine.forward import Engine, Stream
+from optablate_lite.engine.recording import MAX_TOKENS, Recording
+from optablate_lite.lenses.lens import Translator
+
+CACHE_BYTES = 4_000_000_000  # of training streams; the rest are computed again
+_SHARD = 128  # windows whose positions are shuffled together
+
+
+def _recorded(
+    engine: Engine, windows: Sequence[Tokens], positions: int
+) -> Iterator[tuple[Recording, Tensor]]:
+    """Runs, and their rows at the last so many positions."""
+    size = MAX_TOKENS // len(windows[0])
+    for start in range(0, len(windows), size):
+        batch = pack(windows[start : start + size], engine.device)
+        yield Recording(engine, batch), batch.grid[:, -positions:].flatten()
+
+
+class LastTokens:
+    """Each layer's stream and attention output, `[layer, window, d_model]`, at the windows' last position."""
+
+    def __init__(self, engine: Engine, windows: Sequence[Tokens]) -> None:
+        found = [
+            torch.stack([x[rows] for x in (*run.streams, *run.outputs["attn"])])
+            for run, rows in _recorded(engine, windows, 1)
+        ]
+        self.engine = engine
+        self.streams, self.attention = torch.cat(found, dim=1).split(engine.n_layers + 1)
+        self._full = [engine.log_probs(part) for part in self.streams[-1].split(_SHARD)]
+
+    def kl(self, translate: Translator, layer: int) -> Float[Tensor, " window"]:
+        """KL(model ‖ lens)."""
+        finals = translate(self.streams[layer]).split(_SHARD)
+        kl = torch.cat(list(map(kl_divergence, self._full, map(self.engine.log_probs, finals))))
+        if not kl.isfinite().all():
+            raise ValueError(f"A lens's KL divergence is NaN or infinite at layer {layer}.")
+        return kl
+
+
+@dataclass(frozen=True)
+class Samples:
+    streams: dict[int, Stream]  # by layer, and the last; in bf16
+    targets: Stream  # the mean of the unembedding vectors under the model's prediction
+
+    def loss(self, engine: Engine, final: Stream) -> Tensor:
+        """The mean KL up to a constant, with no second pass over the vocabulary for the model's side."""
+        normed = engine.norm(final)
+        return (engine.weights.unembed(normed).logsumexp(-1) - (normed * self.targets).sum(-1)).mean()
+
+
+class TrainingSamples:
+    """The last `positions` of each window, in batches that are the same for every lens and layer."""
+
+    def __init__(
+        self, engine: Engine, windows: Sequence[Tokens], layers: Sequence[int], positions: int, size: int
+    ) -> None:
+        self.engine, self._windows, self._positions = engine, windows, positions
+        self._layers, self._shards = [*layers, engine.n_layers], max(1, len(windows) // _SHARD)
+        self._parts = max(1, len(windows) // self._shards * positions // size)
+        self._kept: dict[int, list[Samples]] = {}
+        self._latest: dict[int, list[Samples]] = {}
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return self._shards * self._parts
+
+    def __getitem__(self, step: int) -> Samples:
+        shard, part = divmod(step % len(self), self._parts)
+        if shard not in self._kept and shard not in self._latest:
+            self._latest = {shard: (found := self._shard(shard))}
+            self._bytes += sum(x.nbytes for each in found for x in (each.targets, *each.streams.values()))
+            if self._bytes <= CACHE_BYTES:
+                self._kept[shard] = found
+        return (self._kept.get(shard) or self._latest[shard])[part]
+
+    def first(self, count: int) -> Iterator[Samples]:
+        """Enough batches for so many samples, or all of them."""
+        return (self[step] for step in range(min(len(self), -(-count // len(self[0].targets)))))
+
+    def _shard(self, shard: int) -> list[Samples]:
+        runs = _recorded(self.engine, self._windows[shard :: self._shards], self._positions)
+        streams = torch.cat(
+            [torch.stack([run.streams[i][rows] for i in self._layers]) for run, rows in runs], 1
+        )
+        order, found = torch.randperm(streams.shape[1], generator=torch.Generator().manual_seed(shard)), []
+        for rows in order.tensor_split(self._parts):
+            normed = self.engine.norm(streams[-1, rows]).requires_grad_()
+            with torch.enable_grad():
+                (targets,) = torch.autograd.grad(
+                    self.engine.weights.unembed(normed).logsumexp(-1).sum(), normed
+                )
+            found.append(Samples(dict(zip(self._layers, streams[:, rows].bfloat16(), strict=True)), targets))
+        return found

@@ -1,0 +1,67 @@
+"""Documents as windows of tokens, for lenses."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from optablate_lite.engine.batch import Tokens
+from optablate_lite.tasks.task import MIN_PROMPTS, Encoder, stable_hash
+
+WINDOW = 24  # tokens after BOS
+SHARES = {"test": 0.2, "validation": 0.1}
+
+Document = tuple[Tokens, ...]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each of the `tokens` is from the document with that number in `documents`."""
+
+    tokens: Sequence[Tokens]
+    documents: Sequence[int]
+
+
+def encode_documents(encoder: Encoder, texts: Iterable[str], seed: int) -> list[Document]:
+    """The distinct documents, shuffled. A text too short for a window is joined to the next by a line end."""
+    if encoder.context <= WINDOW:
+        raise ValueError(f"Lenses read {WINDOW + 1} tokens, and the model's context is {encoder.context}.")
+    documents, short = set[Document](), ""
+    for text in texts:
+        tokens = encoder.tokenizer.encode(short + text, add_special_tokens=False, verbose=False)
+        tokens = list(itertools.dropwhile(lambda token: token == encoder.bos, tokens))
+        starts = range(0, len(tokens) - WINDOW + 1, WINDOW)
+        documents.add(tuple((encoder.bos, *tokens[start : start + WINDOW]) for start in starts))
+        short = "" if starts else f"{short}{text}\n"
+    return sorted(documents - {()}, key=lambda document: stable_hash(seed, document))
+
+
+def in_turn(documents: Sequence[Document], seed: int, limit: int | None = None) -> Windows:
+    """A random window of each document, then another, and so on, so that a few long ones cannot dominate."""
+    order = [
+        (turn, number, window)
+        for number, document in enumerate(documents)
+        for turn, window in enumerate(
+            random.Random(stable_hash(seed, number)).sample(document, len(document))
+        )
+    ]
+    chosen = sorted(order)[:limit]
+    return Windows([window for *_, window in chosen], [number for _, number, _ in chosen])
+
+
+def split_documents(documents: Sequence[Document]) -> dict[str, Sequence[Document]]:
+    if len(documents) < MIN_PROMPTS:
+        raise ValueError(
+            f"The text makes {len(documents)} distinct document(s) of {WINDOW} tokens or more. It takes "
+            f"{MIN_PROMPTS} to split it into training, validation and test. Each row is a document."
+        )
+    test, validation = (max(1, round(share * len(documents))) for share in SHARES.values())
+    rest = documents[test:]
+    return {"test": documents[:test], "validation": rest[:validation], "train": rest[validation:]}
+
+
+def describe_text(documents: Sequence[Document]) -> dict[str, str]:
+    sampling = f"windows of {WINDOW} tokens, taken from the documents in turn; split by document"
+    digest = hashlib.sha256(repr(documents).encode()).hexdigest()
+    return {"name": "text", "source": "the user's text", "sampling": sampling, "sha256": digest}

@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import optablate_lite as oa
+from optablate_lite.api.elicit_report import calibrated_accuracy, report
+from optablate_lite.formats.examples import public_examples, read_examples
+from optablate_lite.tasks.few_shot import draw_groups, label_tokens
+
+ROWS = [(f"{word} {i}", word) for word in ("school", "store", "Tom") for i in range(4)]
+pytestmark = pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
+
+
+@pytest.mark.parametrize(
+    ("first", "labels", "expected"),
+    [
+        ([0.9, 0.8, 0.7, 0.6], [0, 0, 1, 1], 1),  # it always prefers label 0, but in the right order
+        ([0.9, 0.8, 0.7, 0.6], [1, 1, 0, 0], 0),
+        ([0.9, 0.8, 0.7, 0.6], [0, 1, 1, 1], 3 / 4),
+        ([0.9, 0.9, 0.9, 0.9], [0, 0, 0, 1], 1 / 2),
+        ([0.9, 0.5, 0.5, 0.1], [0, 0, 1, 1], (1 + 0.5 + 0.5 + 1) / 4),
+    ],
+)
+def test_calibrated_accuracy_of_two_classes_by_hand(first, labels, expected):
+    assert calibrated_accuracy(np.array([[p, 1 - p] for p in first]), np.array(labels)) == expected
+
+
+def test_calibrated_accuracy_of_three_classes_by_hand():
+    scores = np.array([[0.7, 0.2, 0.1], [0.5, 0.4, 0.1], [0.6, 0.3, 0.1]])
+    assert calibrated_accuracy(scores, np.arange(3)) == pytest.approx((1 + 1 + 1 / 3) / 3)
+
+
+def test_a_layer_that_is_best_only_by_luck_gives_no_boost_on_other_prompts():
+    labels, right = np.tile([0, 1], (4, 1)), np.tile(np.eye(2), (4, 1, 1))
+    lucky = np.concatenate([right[:2], 0 * right[2:] + 0.5])
+    scores = np.stack([0 * right, lucky, lucky[::-1], right])
+    arrays = {
+        f"{name}/{key}": x
+        for name in "ab"
+        for key, x in {"labels": labels, "correct": scores, "permuted": scores}.items()
+    }
+    tables = report(["a", "b"], [("model", 3), ("tuned", 0), ("tuned", 1), ("oca", 1)], arrays, 0)
+    boosts = tables["boosts"].query("dataset == 'average' and demos == 'correct'")
+    assert boosts.boost.tolist() == [0.25, 0.5, 0.25, 0, 0.5, 0.5]
+    assert tables["accuracy"].accuracy[:4].tolist() == [0.5, 0.75, 0.75, 1]
+
+
+def test_a_shared_prefix_gives_what_whole_prompts_do(any_model, documents, small_budget, tmp_path):
+    fitted = oa.fit_lens(any_model, documents, "oca", 1, budget=small_budget)
+    with pytest.warns(UserWarning, match="36 of the 36 prompts lose their first demonstrations"):
+        result = oa.elicit(any_model, ROWS, fitted, budget=small_budget, out=tmp_path)
+    encoder, examples = oa.ioi(any_model).encoder, read_examples(ROWS)
+    group, labels = draw_groups(encoder, examples, 5, 6, 0)[3], label_tokens(encoder, examples)
+    stored = load_file(tmp_path / "predictions.safetensors")["examples/permuted"][:, 3]
+    for index, query in enumerate(group.queries[:3]):
+        logits, cache = any_model.run_with_cache(torch.tensor([group.prefixes[1] + query]))
+        whole = torch.cat([logits, fitted.lens()(cache["blocks.1.hook_resid_pre"], 1)])[:, -1, labels]
+        assert np.allclose(stored[:, index], whole.log_softmax(-1).detach(), atol=1e-3)
+    assert result.table[["lens", "layer", "n"]].to_numpy().tolist() == [["model", 3, 36], ["oca", 1, 36]] * 2
+    assert len(oa.load_run(tmp_path).plot().axes) == 2
+
+
+def test_results_from_two_fits_are_never_mixed(model, documents, small_budget, tmp_path):
+    one, other = (
+        oa.fit_lens(model, documents, "tuned", 2, budget=small_budget, seed=seed) for seed in (0, 1)
+    )
+    oa.elicit(model, ROWS, one, budget=small_budget, out=tmp_path)
+    with pytest.raises(ValueError, match=r"other settings \(options.lenses\)"):
+        oa.elicit(model, ROWS, other, budget=small_budget, out=tmp_path)
+
+
+def test_a_public_set_gets_its_captions_and_loses_the_class_that_has_no_word(tmp_path):
+    (tmp_path / "elicitation").mkdir()
+    rows = [json.dumps({"verse_text": f" line {label} ", "label": label}) for label in range(4)]
+    (tmp_path / "elicitation/poem_sentiment.jsonl").write_text("\n".join(rows))
+    with pytest.warns(UserWarning, match="no copy of") as caught:
+        (examples,) = public_examples(tmp_path)
+    assert len(caught) == 14
+    assert [row[1:] for row in examples.rows] == [(f"Verse: line {label}", label) for label in range(3)]

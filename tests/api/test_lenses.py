@@ -1,0 +1,165 @@
+import json
+
+import pandas as pd
+import pytest
+import torch
+
+import optablate_lite as oa
+from optablate_lite.ablation.losses import kl_divergence
+from optablate_lite.formats import documents as corpus
+from optablate_lite.runs import units
+from optablate_lite.tasks.text import encode_documents, in_turn
+
+
+@pytest.fixture(scope="module")
+def folder(model, documents, small_budget, tmp_path_factory):
+    oa.fit_lens(model, documents, budget=small_budget, out=(out := tmp_path_factory.mktemp("lenses")))
+    return out
+
+
+@pytest.fixture(scope="module")
+def tokens(task, documents):
+    return torch.tensor(in_turn(encode_documents(task.encoder, documents[:3], 0), 0).tokens)
+
+
+@pytest.fixture
+def tuned_lens(model_folder, monkeypatch):
+    """The tuned-lens package, without its support for an older TransformerLens, and the unprocessed model."""
+    from transformers import AutoModelForCausalLM
+    from tuned_lens import TunedLens, model_surgery
+
+    monkeypatch.setattr(model_surgery, "_transformer_lens_available", False)
+    return TunedLens, AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
+
+
+def test_learning_beats_each_lenss_untrained_form_at_every_layer(folder):
+    result = oa.load_run(folder)
+    kl = result.table.pivot(index="layer", columns="lens", values="kl")
+    assert (kl.oca < kl["mean"]).all()
+    assert (kl["mean"] < kl["resample"]).all()
+    assert (kl.tuned < kl.logit).all()
+    curves = result.tables["curves"].groupby(["lens", "layer"]).validation
+    assert (curves.min() < curves.first())["tuned"].all()
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("name", ["logit", "tuned", "mean", "oca"])
+def test_a_lens_on_a_transformerlens_cache_gives_the_scored_losses(
+    load, folder, documents, tokens, raw, name
+):
+    model = load(raw=raw)
+    logits, cache = model.run_with_cache(tokens)
+    read = oa.load_run(folder, model).lens(name)(cache["blocks.1.hook_resid_pre"], 1)
+    expected = oa.score_lens(model, documents[:3], folder, name, 1).losses(name, 1)
+    assert kl_divergence(logits.log_softmax(-1), read)[:, -1].tolist() == pytest.approx(expected, rel=0.005)
+
+
+def test_the_logit_lens_is_the_models_own_unembedding(any_model, documents, small_budget, tokens):
+    stream = any_model.run_with_cache(tokens)[1]["blocks.2.hook_resid_pre"]
+    lens = oa.score_lens(any_model, documents[:3], lenses="logit").lens("logit")
+    assert torch.allclose(
+        lens(stream, 2), any_model.unembed(any_model.ln_final(stream)).log_softmax(-1), atol=1e-4
+    )
+
+
+def test_an_exported_lens_predicts_the_same_in_the_tuned_lens_package(
+    model, folder, tokens, tuned_lens, tmp_path
+):
+    (TunedLens, plain), result = tuned_lens, oa.load_run(folder, model)
+    result.export_tuned_lens(tmp_path)
+    theirs = TunedLens.from_model_and_pretrained(plain, str(tmp_path))
+    streams, cache = plain(tokens, output_hidden_states=True).hidden_states, model.run_with_cache(tokens)[1]
+    for layer in range(3):
+        ours = result.lens("tuned")(cache[f"blocks.{layer}.hook_resid_pre"], layer)
+        assert torch.allclose(theirs(streams[layer], layer).log_softmax(-1), ours, atol=1e-4)
+    with pytest.raises(ValueError, match="is not empty"):
+        result.export_tuned_lens(tmp_path)
+
+
+def test_a_lens_saved_by_the_tuned_lens_package_scores_the_same_here(
+    load, documents, tokens, tuned_lens, tmp_path
+):
+    TunedLens, plain = tuned_lens
+    theirs, generator = TunedLens.from_model(plain).requires_grad_(False), torch.Generator().manual_seed(0)
+    for parameter in theirs.layer_translators.parameters():
+        parameter.normal_(std=0.2, generator=generator)
+    theirs.save(tmp_path / "uncentred")
+    with pytest.warns(UserWarning, match="reads the mean of the stream"):
+        oa.score_lens(load(), documents[:3], tmp_path / "uncentred")
+    theirs[1].weight -= theirs[1].weight.mean(1, keepdim=True)
+    theirs.save(tmp_path)
+    output = plain(tokens, output_hidden_states=True)
+    expected = kl_divergence(
+        output.logits.log_softmax(-1), theirs(output.hidden_states[1], 1).log_softmax(-1)
+    )
+    with pytest.warns(UserWarning, match="reads the mean"):
+        ours = oa.score_lens(load(), documents[:3], tmp_path).losses("tuned", 1)
+    assert ours == pytest.approx(expected[:, -1].tolist(), rel=0.005)
+    with pytest.raises(
+        ValueError, match=r"holds a lens for .*tiny-gpt2-0, of 3 layers by 32, not for tiny-gpt2-1"
+    ):
+        oa.score_lens(load(seed=1), documents, tmp_path)
+    (tmp_path / "params.pt").write_text("damaged")
+    with pytest.raises(ValueError, match="does not hold a tuned lens"):
+        oa.score_lens(load(), documents, tmp_path)
+
+
+def test_faithfulness_has_each_lens_intervention_and_metric(model, folder, documents, small_budget):
+    result = oa.lens_faithfulness(model, documents, folder, layers=2, budget=small_budget)
+    table = result.table
+    assert len(table.drop_duplicates(["lens", "intervention", "metric"])) == len(table) == 2 * 5 * 2
+    assert (table.low < table.high).all()
+    assert table.query("lens == 'oca' and metric == 'direction_similarity'").value.between(0.5, 1).all()
+    assert len(result.plot().axes) == 10
+
+
+def test_an_interrupted_fit_resumes_to_the_same_numbers(
+    model, folder, documents, small_budget, tmp_path, monkeypatch
+):
+    calls = iter(range(10**6))
+
+    def interrupt(self, share, reached=units.SavedCheckpoint.reached):
+        reached(self, share)
+        if next(calls) in (25, 70):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(units, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(units, "_WORK_PER_SAVE", 0)
+        patch.setattr(units.SavedCheckpoint, "reached", interrupt)
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                oa.fit_lens(model, documents, budget=small_budget, out=tmp_path)
+    resumed = oa.fit_lens(model, documents[::-1], budget=small_budget, out=tmp_path)
+    pd.testing.assert_frame_equal(resumed.table, oa.load_run(folder).table)
+    assert len(resumed.plot().axes[0].lines) == 5
+
+
+def test_bad_requests_are_refused(load, model, folder, documents):
+    result = oa.load_run(folder, model)
+    for call, message in [
+        (lambda: oa.fit_lens(model, documents, "future"), "Unknown lens 'future'. Choose from: logit"),
+        (lambda: oa.fit_lens(model, documents, layers=[1, 3]), r"layers \[0, 1, 2\], and not \[3\]"),
+        (lambda: oa.fit_lens(model, [None]), "row 1: expected text"),
+        (lambda: oa.score_lens(model, ["Too short."]), "0 test window"),
+        (lambda: oa.score_lens(model, documents, lenses="oca"), "oca lens must be fitted first"),
+        (lambda: oa.score_lens(load(seed=1), documents, folder), "has other weights"),
+        (lambda: oa.load_run(folder).lens(), "needs the model"),
+        (lambda: result.lens()(torch.zeros(32), 3), "has no layer 3"),
+        (lambda: result.lens()(torch.zeros(4, 16), 1), "ends in 32 numbers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_the_hubs_form_and_a_local_copy_give_the_same_documents(tmp_path, monkeypatch):
+    import datasets
+
+    (tmp_path / "text").mkdir()
+    (tmp_path / "text/webtext.jsonl").write_text(
+        "".join(json.dumps({"text": x}) + "\n" for x in ("a\nb", "c"))
+    )
+    monkeypatch.setattr(corpus, "SOURCE", str(tmp_path / "text"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert corpus.web_text(None) == corpus.web_text(tmp_path) == ["a\nb", "c"]
