@@ -73,3 +73,23 @@ def test_a_search_finds_the_same_circuit(models, small_budget, search, ablation)
         for model in models
     )
     assert len(cpu & gpu) >= 0.9 * len(cpu | gpu) > 0
+
+
+def test_tracing_finds_the_same_effects(models, small_budget, facts_of):
+    cpu, gpu = (oa.trace(m, facts_of(models[0]), windows=1, budget=small_budget).table for m in models)
+    assert gpu.p_restored.tolist() == pytest.approx(cpu.p_restored.tolist(), rel=1e-3)
+    assert gpu.aie.tolist() == pytest.approx(cpu.aie.tolist(), abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
+def test_lenses_score_respond_and_classify_the_same(models, small_budget, documents):
+    fits = [oa.fit_lens(model, documents, budget=small_budget) for model in models]
+    assert fits[1].table.kl.tolist() == pytest.approx(fits[0].table.kl.tolist(), rel=0.02)
+    assert fits[1].lens("resample")(torch.ones(2, 32), 1).is_cuda
+    cpu, gpu = (
+        oa.lens_faithfulness(m, documents, fits[0], layers=1, budget=small_budget).table for m in models
+    )
+    assert gpu.value.tolist() == pytest.approx(cpu.value.tolist(), abs=0.01)
+    examples = [(f"{word} {i}", word) for word in ("school", "store") for i in range(9)]
+    cpu, gpu = (oa.elicit(model, examples, fits[0], budget=small_budget).table for model in models)
+    assert gpu.accuracy.tolist() == pytest.approx(cpu.accuracy.tolist(), abs=0.04)

@@ -36,7 +36,7 @@ def read_circuit(path: str | Path) -> CircuitFile:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key.strip().lower(), value) != value:
+            if found.setdefault(key.strip().lower(), value) not in [value]:  # `in` lets a NaN equal itself
                 raise ValueError(f"{name}: {key!r} appears twice, with different values. Keep one.")
         return found
 

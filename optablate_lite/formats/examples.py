@@ -2,6 +2,7 @@
 
 import json
 import random
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -21,7 +22,7 @@ Labelled = str | Path | Iterable[Sequence[str]]
 
 
 def read_examples(examples: Labelled) -> Examples:
-    """Labels that differ only in letter case are one label, spelt as it most often is."""
+    """Labels that differ only in case, Unicode form or a full stop are one, spelt as it most often is."""
     if isinstance(examples, str | Path):
         rows = [
             (r.where, r.fields["text"], r.fields["label"]) for r in read_records(examples, ["text", "label"])
@@ -29,14 +30,18 @@ def read_examples(examples: Labelled) -> Examples:
     else:
         rows = [_row(f"examples, row {index}", each) for index, each in enumerate(examples, 1)]
     spellings = Counter(sorted(label.strip() for *_, label in rows))
-    words = {word.casefold(): word for word, _ in reversed(spellings.most_common())}
+    words = {_plain(word): word for word, _ in reversed(spellings.most_common())}
     index, seen = {word: i for i, word in enumerate(sorted(words))}, dict[str, tuple[str, int]]()
     for where, text, label in rows:
-        first, own = seen.setdefault(text.strip(), (where, new := index[label.strip().casefold()]))
+        first, own = seen.setdefault(text.strip(), (where, new := index[_plain(label)]))
         if own != new:
             raise ValueError(f"{where}: this text has another label at {first}. Keep one.")
     rows_once = [(where, text, label) for text, (where, label) in seen.items()]
     return Examples("examples", rows_once, [words[word] for word in index])
+
+
+def _plain(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).strip().removesuffix(".").casefold()
 
 
 def _row(where: str, example: object) -> tuple[str, str, str]:

@@ -25,6 +25,7 @@ def read(tmp_path):
         "\ufeff" + json.dumps(EDGES, indent=2).replace("\n", "\r\n"),
         {"cfg": {}, "nodes": {"m0": OUT}, "edges": {EDGES[0]: IN, "m0->logits": OUT, EDGES[1]: IN}},
         {"Edges": {edge.upper(): {"In_Graph": 1} for edge in EDGES}, "model": "gpt2"},
+        {"edges": {edge: IN | {"score": float("nan")} for edge in EDGES}},
     ],
 )
 def test_every_form_gives_the_kept_edges(read, content):

@@ -47,7 +47,7 @@ def test_a_prompt_past_the_context_loses_its_first_demonstrations(encoder, task)
 
 
 def test_order_spaces_and_a_labels_case_change_nothing(encoder):
-    untidy = [("school 0 ", " SCHOOL"), *ROWS[:0:-1], ROWS[5]]
+    untidy = [("school 0 ", " ＳCHOOL."), *ROWS[:0:-1], ROWS[5]]
     assert draw_groups(encoder, read_examples(untidy), 2, 3, 0) == draw_groups(
         encoder, read_examples(ROWS), 2, 3, 0
     )
