@@ -17,9 +17,7 @@ def test_a_shared_prefix_against_whole_prompts(gpt2):
     ours, middle = engine.log_probs(last_streams(engine, prefix, queries)[-1]), time.perf_counter()
     finals = [last_streams(engine, prefix[:1], [prefix[1:] + query])[-1] for query in queries]
     whole, end = engine.log_probs(torch.cat(finals)), time.perf_counter()
-    print(
-        f"\nA prefix of {len(prefix)} tokens. Whole prompts: {end - middle:.1f} s. Shared: {middle - began:.1f} s."
-    )
+    print(f"\n{len(prefix)} tokens. Whole prompts: {end - middle:.1f} s. Shared: {middle - began:.1f} s.")
     assert torch.allclose(ours, whole, atol=1e-3)
     assert torch.allclose(
         ours[0], gpt2(torch.tensor([prefix + queries[0]]))[0, -1].log_softmax(-1), atol=1e-3
