@@ -4,6 +4,9 @@ parts:
   - caption: Importance
     chapters:
       - file: book/01_loss_gap
+      - file: book/02_six_ablations
+      - file: book/03_optimal_ablation
+      - file: book/04_table_1
   - caption: Reference
     chapters:
       - file: book/reference/python

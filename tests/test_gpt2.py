@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.experiments.circuits import GPT2_SMALL
 from optablate_lite.experiments.reproduce import STORED
+from optablate_lite.experiments.table1 import summarize
+from optablate_lite.stats import standard_error
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +27,11 @@ def task(gpt2):
     return oa.ioi(gpt2)
 
 
+@pytest.fixture(scope="module")
+def table1():
+    return oa.load_run(STORED / "table1")
+
+
 @torch.no_grad()
 def test_log_probabilities_match_the_models(gpt2, engine, task):
     prompts = task.test[:4]
@@ -32,7 +41,7 @@ def test_log_probabilities_match_the_models(gpt2, engine, task):
 
 @pytest.mark.parametrize(
     ("name", "component", "method"),
-    [("optimizer", "a9.h9", "optimal"), ("optimizer", "m0", "mean"), ("optimizer", "a6.h4", "adam")],
+    [("table1", "a9.h9", "optimal"), ("table1", "m0", "mean"), ("optimizer", "a6.h4", "adam")],
 )
 def test_todays_engine_and_plain_hooks_give_the_stored_gaps(
     gpt2, engine, task, hooked_gaps, name, component, method
@@ -63,3 +72,20 @@ def test_greater_than_prompts_are_as_published(gpt2):
 
 def test_the_hand_found_circuits_are_tied_to_this_model(engine):
     assert engine.weights.fingerprint() == GPT2_SMALL
+
+
+def test_no_total_ablation_beats_the_best_constant_by_more_than_sampling_error(table1):
+    rivals = table1.table.query("method in ['zero', 'mean', 'resample', 'cf_mean']")
+    assert len(rivals) == 4 * 156
+    assert rivals.n.min() >= 400
+    for row in rivals.itertuples():
+        excess = table1.losses(row.component) - table1.losses(row.component, row.method)
+        assert excess.mean() <= 1.96 * standard_error(excess), row
+
+
+def test_the_stored_table_follows_from_the_stored_losses(table1):
+    options = table1.manifest["options"]
+    losses = [
+        [table1.losses(name, method) for name in options["components"]] for method in options["methods"]
+    ]
+    pd.testing.assert_frame_equal(summarize(np.array(losses), options["methods"], 0), table1.tables["table1"])

@@ -35,7 +35,8 @@ class Affine:
 
     def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, " d_out"]) -> None:
         self.bias = bias
-        self._weight = _pack(weight.T) if _uses_onednn(weight.device) else weight.contiguous().float()
+        packs = _uses_onednn(weight.device) and weight.dtype in (torch.float32, search_dtype(weight.device))
+        self._weight = _pack(weight.T) if packs else weight.contiguous().float()
 
     @property
     def weight(self) -> Float[Tensor, "d_in d_out"]:

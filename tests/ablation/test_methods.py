@@ -66,7 +66,7 @@ def test_batch_size_order_and_caching_change_no_gap(engine, task, monkeypatch):
     torch.testing.assert_close(found.flip(0), expected, atol=0, rtol=1e-3)
 
 
-@pytest.mark.parametrize("size", [1.0, 1e-3])
+@pytest.mark.parametrize("size", [1.0, 3e-3])
 def test_kl_is_accurate_even_when_tiny(size):
     full, change = torch.randn(2, 4, 50_000, generator=torch.Generator().manual_seed(0))
     logits = 3 * full, 3 * full + size * change

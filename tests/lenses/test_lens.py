@@ -59,7 +59,10 @@ def test_oca_recovers_from_a_poor_start(engine, windows):
         replace(LENSES["quick"].fits["oca"], schedule=Schedule(200, 100, True)),
     )
     start, *_, end = fitter.oca(1, 0 * means, means[:0], fit, Checkpoint())["curve"][:, 1]
-    assert end < 1.2 * last.kl(translator(engine, {"mean": means}, "mean", 1), 1).mean() < start / 2
+    mean = last.kl(translator(engine, {"mean": means}, "mean", 1), 1).mean()
+    # These means are of the very windows and position that are scored, so training need not reach them.
+    assert mean < start / 2
+    assert end - mean < 0.1 * (start - mean)
 
 
 def test_samples_are_every_position_but_the_first_whether_or_not_they_are_kept(engine, windows, monkeypatch):

@@ -30,10 +30,10 @@ def squares(out, computed, **changes):
 
     def work(runner):
         found = runner.stage("square", {str(n): lambda _, n=n: unit(n) for n in range(4)})
-        return {}, {"squares": {name: tensors["x"].numpy() for name, tensors in found.items()}}
+        return files.Results({}, {"squares": {name: tensors["x"].numpy() for name, tensors in found.items()}})
 
     run = run_job(SETTINGS | changes, work, out, CPU, progress=False)
-    return [float(run.arrays["squares"][str(n)][0]) for n in range(4)]
+    return [float(run.results.arrays["squares"][str(n)][0]) for n in range(4)]
 
 
 @pytest.mark.parametrize("optimizer", ["fast", "adam"])
