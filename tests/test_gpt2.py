@@ -89,3 +89,10 @@ def test_the_stored_table_follows_from_the_stored_losses(table1):
         [table1.losses(name, method) for name in options["components"]] for method in options["methods"]
     ]
     pd.testing.assert_frame_equal(summarize(np.array(losses), options["methods"], 0), table1.tables["table1"])
+
+
+def test_the_readme_quotes_the_stored_table(table1):
+    readme, cells = (STORED.parents[1] / "README.md").read_text(), table1.tables["table1"]
+    for statistic, form in [("rank_correlation", "{:.3f}"), ("median_ratio", "{:.1%}")]:
+        row = " | ".join(map(form.format, cells.value[cells.statistic == statistic]))
+        assert row.replace("1.000", "1").replace("100.0%", "100%") in readme

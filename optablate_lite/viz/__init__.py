@@ -10,7 +10,7 @@ from optablate_lite.viz.frontier import plot_frontier, plot_searches
 from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
 from optablate_lite.viz.lenses import plot_accuracy, plot_faithfulness, plot_lenses
 from optablate_lite.viz.style import STYLES
-from optablate_lite.viz.summaries import plot_curves, plot_optimizers, plot_split, plot_table1
+from optablate_lite.viz.summaries import plot_curves, plot_lines, plot_optimizers, plot_split, plot_table1
 from optablate_lite.viz.widgets import knockout_widget, prediction_widget
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "plot_frontier",
     "plot_gaps",
     "plot_lenses",
+    "plot_lines",
     "plot_optimizers",
     "plot_searches",
     "plot_split",

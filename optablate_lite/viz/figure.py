@@ -5,8 +5,9 @@ from html import escape
 from io import BytesIO
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from optablate_lite.viz.style import GREY, PALE, Style
@@ -46,6 +47,13 @@ def label_rows(ax: Axes, labels: list[str]) -> None:
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     ax.grid(axis="x")
+
+
+def plain_ticks(axis: Axis, span: float) -> None:
+    """Plain numbers that do not collide, on a log axis whose ends differ by the factor `span`."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 1000 else (1,)))
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def band(

@@ -4,9 +4,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
 
-from optablate_lite.viz.figure import panels
+from optablate_lite.viz.figure import panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, SEARCHES, STYLES, in_order
 
 
@@ -72,6 +71,4 @@ def _scale(ax: Axes, which: str, values: pd.Series) -> None:
     axis.grid()
     if 0 < 2 * values.min() <= values.max():
         ax.set(**{f"{which}scale": "log"})
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 1000 * values.min() else (1,)))
-        axis.set_major_formatter("{x:,g}")
-        axis.set_minor_formatter(NullFormatter())
+        plain_ticks(axis, values.max() / values.min())

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
-from optablate_lite.viz.figure import WIDTH, label_rows, panels
+from optablate_lite.viz.figure import WIDTH, label_rows, panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, PALE, STYLES, in_order
 
 
@@ -42,7 +42,8 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
     sizes = table[table != 0].abs().stack().dropna().to_numpy()
     if table.min().min() > 0:
         ax.set_xscale("log")
-        ax.set_xlim(sizes.min() / 2, (table + margins.fillna(0)).max().max() * 2)
+        low, high = ax.set_xlim(sizes.min() / 2, (table + margins.fillna(0)).max().max() * 2)
+        plain_ticks(ax.xaxis, high / low)
     elif sizes.size:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(max(sizes.min(), sizes.max() / 1e3))))
         ax.autoscale(axis="x")

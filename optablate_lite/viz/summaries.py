@@ -1,6 +1,7 @@
 """Figures that compare whole methods, or optimisers."""
 
 from collections.abc import Mapping
+from itertools import product
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -29,7 +30,7 @@ def plot_split(gaps: Mapping[str, float]) -> Figure:
             row, gaps[method] - floor, 0.65, left=floor, fc="white", ec=STYLES[method].color, hatch="////"
         )
         ax.annotate(
-            f"{gaps[method]:.2f}", (gaps[method], row), (4, 0), textcoords="offset points", va="center"
+            f"{gaps[method]:#.2g}", (gaps[method], row), (4, 0), textcoords="offset points", va="center"
         )
     label_rows(ax, [STYLES[method].label for method in methods])
     ax.set(xlabel="Loss gap (nats)", xlim=(0, 1.1 * max(gaps.values())))
@@ -96,4 +97,17 @@ def plot_optimizers(curves: pd.DataFrame) -> Figure:
     figure.supxlabel("Processor seconds (log scale)", size=10)
     figure.supylabel("Validation loss ÷ the mean's", size=10)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def plot_lines(lines: pd.DataFrame, ylabel: str) -> Figure:
+    """A line for each column against the named index, in greys, since colours stand for methods."""
+    figure, (ax,) = panels(3.2)
+    for name, (color, dashes) in zip(
+        lines.columns, product((INK, "#9CA3AF"), ("-", "--", ":")), strict=False
+    ):
+        ax.plot(lines[name], color=color, linestyle=dashes, lw=2, label=name)
+    ax.set(xlabel=lines.index.name, ylabel=ylabel)
+    ax.grid(axis="y")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, handlelength=3)
     return figure

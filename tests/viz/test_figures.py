@@ -117,3 +117,20 @@ def test_show_displays_once_and_treats_its_words_as_text(gaps, monkeypatch):
     parser.feed(bundle["text/html"])
     assert list(tags) == ["figure", "img", "figcaption"]
     assert tags["img"]["alt"] == 'a "quoted" alt'
+
+
+def test_the_labels_of_a_narrow_log_axis_do_not_collide(gaps):
+    figure = viz.plot_gaps(gaps.assign(gap=[0.03, 0.2] * (len(gaps) // 2), stderr=0.01))
+    figure.draw_without_rendering()
+    labels = [label for label in figure.axes[0].get_xticklabels(which="both") if label.get_text()]
+    boxes = [label.get_window_extent() for label in labels]
+    assert {"0.02", "0.05", "0.1", "0.2"} <= {label.get_text() for label in labels}
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+
+
+def test_lines_are_told_apart_without_colour():
+    lines = pd.DataFrame({name: [i, 2 * i] for i, name in enumerate("abcdef")}).rename_axis("Step")
+    (ax,) = viz.plot_lines(lines, "y").axes
+    assert [list(line.get_ydata()) for line in ax.lines] == lines.T.to_numpy().tolist()
+    assert len({(line.get_color(), line.get_linestyle()) for line in ax.lines}) == 6
+    assert ax.get_xlabel() == "Step"
