@@ -7,6 +7,10 @@ parts:
       - file: book/02_six_ablations
       - file: book/03_optimal_ablation
       - file: book/04_table_1
+  - caption: Circuits
+    chapters:
+      - file: book/05_edges
+      - file: book/06_gradient_sampling
   - caption: Reference
     chapters:
       - file: book/reference/python

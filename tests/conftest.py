@@ -255,7 +255,10 @@ def small_budget():
         (Schedule(4, check_every=2, averaged=True), Schedule(6, check_every=3)),
         budgets.CIRCUITS["quick"],
     )
-    gates = {k: replace(v, steps=4, check_every=2, prompts=5) for k, v in quick.gates.items()}
+    gates = {
+        k: replace(v, steps=4, check_every=2, prompts=5, warm_up=min(v.warm_up, 1))
+        for k, v in quick.gates.items()
+    }
     constants = replace(quick.constants, schedule=steps[0], prompts=5)
     fits = {k: replace(v, schedule=Schedule(20, 10, True)) for k, v in budgets.LENSES["quick"].fits.items()}
     vectors = VectorFit(steps[1], 0.2), VectorFit(steps[0], 0.1)

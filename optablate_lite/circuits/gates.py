@@ -23,6 +23,7 @@ Logits = Float[Tensor, " edge"]
 _CAP = 8.0  # on a logit, so that no edge is ever beyond recall
 _PRICES = (1e-9, 10.0)
 _MOMENTUM = 0.9
+_SMOOTHING = 0.97  # of the constants with which circuits are compared
 _PACE = 0.4  # of the fastest that Adam could shrink the circuit; any faster, and all edges fall alike
 
 
@@ -44,11 +45,13 @@ class GateSchedule:
     start: tuple[float, float] = (0.0, 2.0)  # logits start at a + b · log(size / rank)
     # A smaller size goes on from the last one's logits, cut down to this. With None, it starts afresh.
     loosened: float | None = 4.0
-    rates: tuple[tuple[float, float], ...] = ((_PRICES[1], 0.2),)  # Adam's rate at prices up to each bound
+    rates: tuple[tuple[float, float], ...] = ((_PRICES[1], 0.25),)  # Adam's rate at prices up to each bound
     memory: float = 0.999  # Adam's β₂
     clip: float | None = None  # on the gradient's norm
     head_price: float = 0.0  # each head in use costs this much, or half an edge's price if that is less
     constants: ConstantSteps | None = None  # under optimal ablation, how they are trained alongside
+    # Steps in which only the constants learn. Their first gaps are huge, and Adam would long remember that.
+    warm_up: int = 0
 
 
 def search_gates(
@@ -85,18 +88,21 @@ def search_gates(
             prompts,
             mask * kept,
             with_shift(replacement, state["shift"]),
+            edges=(learning := age > schedule.warm_up),
             constants=schedule.constants is not None,
         )
         if schedule.constants is not None:
             rule = schedule.constants.rule(spread)
             state["shift"] = state["shift"] - rule(schedule.constants.gradient(sampled), age, state)
-        gradient = (sampled.edges * factor * kept).mean(0)[graph.possible]
-        # The size falls at a steady relative pace over the first half of the steps, and is then held.
-        _step(graph, gates, gradient, size, max(left - schedule.steps // 2, 5), schedule, state)
+        smooth = running_mean(state, "smooth", state["shift"], _SMOOTHING, age)
+        if learning:
+            gradient = (sampled.edges * factor * kept).mean(0)[graph.possible]
+            # The size falls at a steady relative pace over the first half of the steps, and is then held.
+            _step(graph, gates, gradient, size, max(left - schedule.steps // 2, 5), schedule, state)
 
         if (left - 1) % schedule.check_every == 0:
             circuit = graph.top(scores := graph.matrix(state["logits"]), size)
-            gap = problem.validate(circuit, with_shift(replacement, state["shift"]))
+            gap = problem.validate(circuit, with_shift(replacement, smooth))
             frontier.offer(size, circuit, scores, gap, (done + 1) * len(prompts), float(state["price"]))
         state["done"] = torch.tensor(done + 1)
         state.reached((done + 1) / total)
@@ -113,7 +119,7 @@ def _step(
     state: Checkpoint,
 ) -> None:
     """One step of Adam, at the price that would bring the expected size to `size` in so many `steps`."""
-    logits, age, usual = state["logits"], int(state["age"]), float(state["price"])
+    logits, age, usual = state["logits"], int(state["age"]) - schedule.warm_up, float(state["price"])
     slope = torch.func.grad(lambda x: gates.cost(x).sum())(logits)
     if weight := min(usual / 2, schedule.head_price):
         gradient = gradient + weight * torch.func.grad(_heads_in_use)(logits, graph)

@@ -78,9 +78,12 @@ class CircuitBudget:
     constants: ConstantFit
 
 
+_OUR_STEPS = ConstantSteps("fast", 0.3)
+
+
 def _our_gates(steps: int, check_every: int) -> dict[str, GateSchedule]:
     plain = GateSchedule(steps, check_every)
-    optimal = replace(plain, constants=ConstantSteps("fast", 0.1))
+    optimal = replace(plain, constants=_OUR_STEPS, warm_up=50)
     return dict.fromkeys(["zero", "mean", "resample", "cf"], plain) | {"optimal": optimal}
 
 
@@ -113,7 +116,7 @@ CIRCUITS = {
         attribution_prompts=240,
         acdc_prompts=5,
         gates=_our_gates(240, check_every=60),
-        constants=ConstantFit(ConstantSteps("fast", 0.1), Schedule(120, check_every=40, averaged=True)),
+        constants=ConstantFit(_OUR_STEPS, Schedule(120, check_every=40, averaged=True)),
     ),
     "book": CircuitBudget(
         "book",
@@ -124,7 +127,7 @@ CIRCUITS = {
         attribution_prompts=960,
         acdc_prompts=30,
         gates=_our_gates(1200, check_every=200),
-        constants=ConstantFit(ConstantSteps("fast", 0.1), Schedule(2400, check_every=300, averaged=True)),
+        constants=ConstantFit(_OUR_STEPS, Schedule(2400, check_every=300, averaged=True)),
     ),
     "paper": CircuitBudget(
         "paper",

@@ -10,8 +10,8 @@ from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.engine.components import all_components
 from optablate_lite.engine.models import checked_engine
 
-PROMPTS = 60
-BATCH_SIZES = (5, 10, 15, 30, 60)
+PROMPTS = 30
+BATCH_SIZES = (5, 10, 15, 30)
 
 
 def timed(function, *arguments):

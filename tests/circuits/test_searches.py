@@ -176,6 +176,19 @@ def test_the_price_steers_the_expected_size_to_each_one_asked_for(model, engine)
     assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (40, 60))
 
 
+def test_only_the_constants_learn_while_they_warm_up(planted):
+    means = source_statistics(planted.exact.network.engine, [prompt.tokens for prompt in planted.train])
+    problem, state, seen = replace(planted, replacement=means["start"]), Checkpoint(), []
+    state.reached = lambda share: seen.append((state["logits"].clone(), state["shift"].clone()))
+    schedule = GateSchedule(4, 4, constants=ConstantSteps("fast", 0.3), warm_up=3)
+    ranking = problem.graph.possible.float()
+    search_gates(problem, UniformGates(2), ranking, means["spread"], [100], schedule, state)
+    moved = [
+        [not torch.equal(*pair) for pair in zip(*steps, strict=True)] for steps in itertools.pairwise(seen)
+    ]
+    assert moved == [[False, True], [False, True], [True, True]]
+
+
 @pytest.mark.parametrize("steps", [ConstantSteps("fast", 0.1), ConstantSteps("adam", 0.01)])
 def test_constants_recover_from_a_bad_start(planted, steps):
     """The planted circuit is the whole model, so the right constants leave almost no gap."""
