@@ -26,9 +26,9 @@ from optablate_lite.circuits.frontier import Frontier
 from optablate_lite.circuits.gates import Gates, search_gates
 from optablate_lite.circuits.graph import Circuit
 from optablate_lite.circuits.hcgs import HardConcreteGates
-from optablate_lite.circuits.masked import Network
 from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.circuits.replacements import source_statistics, widths
+from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
 from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.weights import Model

@@ -55,9 +55,7 @@ def fit_constants(
     def gradient(shift: Vector, step: int) -> Tensor:
         prompts, constants = problem.batch(step, fit.prompts), with_shift(problem.replacement, shift)
         mask = circuit.float().expand(len(prompts), -1, -1)
-        return fit.steps.gradient(
-            problem.rough.gradients(prompts, mask, constants, edges=False, constants=True)
-        )
+        return fit.steps.gradient(problem.rough.gradients(prompts, mask, constants, constants=True))
 
     def validate(shift: Vector) -> float:
         return problem.validate(circuit, with_shift(problem.replacement, shift))

@@ -44,7 +44,7 @@ def attribute(
             mask[:, :, 0] = shares[part, None]
             with torch.enable_grad():
                 run.backward(evaluator.measure(batch[part], run.forward(mask)))
-            worth = -run.edge_gradients(unablated)
+            worth = -run.edge_gradients(possible.expand_as(mask), unablated)
             sums += torch.stack([worth.sum(0), worth.abs().sum(0)]) / len(batch)
         state.update(step=torch.tensor(step + 1), sums=state["sums"] + sums)
         state.reached((step + 1) / steps)

@@ -81,14 +81,16 @@ def search_gates(
         logits, age = state["logits"], int(state["age"])
 
         prompts = problem.batch(done, schedule.prompts) * schedule.masks
-        noise = torch.rand(len(prompts), graph.n_edges, generator=problem.generator(done))
+        # One prompt's masks space their noise evenly, so that they seldom try the same edge.
+        noise = torch.rand(len(prompts) // schedule.masks, graph.n_edges, generator=problem.generator(done))
+        noise = torch.cat([(noise + turn / schedule.masks).frac() for turn in range(schedule.masks)])
         mask, factor = map(graph.matrix, gates.sample(logits, noise.to(logits.device)))
-        kept = graph.prune(mask > 0)
+        kept, learning = graph.prune(mask > 0), age > schedule.warm_up
         sampled = problem.rough.gradients(
             prompts,
             mask * kept,
             with_shift(replacement, state["shift"]),
-            edges=(learning := age > schedule.warm_up),
+            edges=kept & (factor != 0) if learning else None,
             constants=schedule.constants is not None,
         )
         if schedule.constants is not None:
@@ -96,7 +98,7 @@ def search_gates(
             state["shift"] = state["shift"] - rule(schedule.constants.gradient(sampled), age, state)
         smooth = running_mean(state, "smooth", state["shift"], _SMOOTHING, age)
         if learning:
-            gradient = (sampled.edges * factor * kept).mean(0)[graph.possible]
+            gradient = (sampled.edges * factor).mean(0)[graph.possible]
             # The size falls at a steady relative pace over the first half of the steps, and is then held.
             _step(graph, gates, gradient, size, max(left - schedule.steps // 2, 5), schedule, state)
 

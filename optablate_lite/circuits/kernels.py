@@ -1,50 +1,53 @@
-"""The two operations on every destination's residual stream, written to touch each stream only once."""
-
-from typing import Any
+"""The operations on every cell's residual stream, whose time goes by the number of edges that are kept."""
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-Streams = Float[Tensor, "node row d_model"]
+from optablate_lite.circuits.cells import Cells
+
+Streams = Float[Tensor, "cell width"]
 
 
-def mix(weights: Float[Tensor, "prompt sum node"], owners: Int[Tensor, " row"], streams: Streams) -> Streams:
-    """Weighted sums of the first `streams`, each row with the weights of the prompt that owns it.
-
-    The time goes by the number of weights that are not 0, and in a circuit nearly all are.
-    """
-    weights, (_, rows, width) = weights.transpose(0, 1), streams.shape
+def mix(
+    weights: Float[Tensor, "prompt sum node"],
+    owners: Int[Tensor, " row"],
+    sums: Cells,
+    numbers: Int[Tensor, "node row"],
+    streams: Streams,
+) -> Streams:
+    """For each cell of `sums`, the weighted sum of the `streams` in its row, by its owner's weights."""
     used = weights != 0
-    counts = used.sum(-1)
-    firsts = counts.flatten().cumsum(0).view_as(counts) - counts  # of each list of nonzero weights
-    counts, firsts = counts[:, owners].flatten(), firsts[:, owners].flatten()
+    counts = used.sum(-1).flatten()
+    lists = owners[sums.rows] * weights.shape[1] + sums.nodes  # each cell's list of nonzero weights
+    firsts, counts = (counts.cumsum(0) - counts)[lists], counts[lists]
     offsets, bags = counts.cumsum(0) - counts, torch.repeat_interleave(counts)
-    picks = torch.arange(len(bags), device=bags.device) + (firsts - offsets)[bags]
-    cells = used.nonzero()[:, 2][picks] * rows + bags % rows
-    sums = functional.embedding_bag(
-        cells, streams.view(-1, width), offsets, mode="sum", per_sample_weights=weights[used][picks]
+    picks = torch.arange(len(bags), device=bags.device) + (firsts - offsets).index_select(0, bags)
+    found = used.nonzero(as_tuple=True)
+    places = found[2].index_select(0, picks) * numbers.shape[1] + sums.rows.index_select(0, bags)
+    shares = weights[found].to(streams.dtype).index_select(0, picks)
+    return functional.embedding_bag(
+        numbers.take(places), streams, offsets, mode="sum", per_sample_weights=shares
     )
-    return sums.view(-1, rows, width)
 
 
-class NormedProduct(torch.autograd.Function):
-    """RMS norm, then each node's own matrix. On a centred stream, that is layer norm.
+def dots(
+    left: Streams, of_left: Int[Tensor, " pair"], right: Streams, of_right: Int[Tensor, " pair"]
+) -> Tensor:
+    """`left[of_left[i]] · right[of_right[i]]` for each `i`, without a copy of either."""
+    kernel = torch.ops.aten._embedding_bag_per_sample_weights_backward
+    products: Tensor = kernel(left, right, of_right, of_left[:1], of_left, 0)
+    return products.float()
 
-    The norm scales the narrow product, so the wide normalised stream is never formed.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, x: Streams, weight: Float[Tensor, "node d_model d_head"], eps: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).float() ** 2 / x.shape[-1] + eps).rsqrt()
-        product = (x @ weight) * scale
-        ctx.save_for_backward(x, weight, scale, product)
-        return product
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, scale, product = ctx.saved_tensors
-        along = (gradients[0] * product).sum(-1, keepdim=True) * scale**2 / x.shape[-1]
-        through = (gradients[0] * scale).to(x.dtype) @ weight.mT
-        return through.addcmul_(x, along.to(x.dtype), value=-1), None, None
+def by_node(
+    streams: Streams, cells: Cells, matrices: Float[Tensor, "node d_in d_out"], out: Streams | None = None
+) -> Streams:
+    """Each cell's stream times its node's matrix."""
+    out = streams.new_empty(len(streams), matrices.shape[-1]) if out is None else out
+    counts = cells.counts
+    for node, (own, into) in enumerate(zip(streams.split(counts), out.split(counts), strict=True)):
+        if counts[node]:
+            torch.mm(own, matrices[node], out=into)
+    return out

@@ -10,7 +10,8 @@ from torch import Tensor
 from optablate_lite.ablation.losses import LogProbs, kl_divergence, loss_gap
 from optablate_lite.ablation.methods import Replacement
 from optablate_lite.circuits.graph import Circuit, Graph, Scores
-from optablate_lite.circuits.masked import Mask, MaskedRun, Network
+from optablate_lite.circuits.masked import Mask, MaskedRun
+from optablate_lite.circuits.stages import Network
 from optablate_lite.engine.batch import Tokens, pack
 from optablate_lite.engine.forward import Final
 from optablate_lite.tasks.task import Prompt, stable_hash
@@ -69,16 +70,19 @@ class Evaluator:
         prompts: Sequence[Prompt],
         mask: Mask,
         replacement: Replacement,
-        edges: bool = True,
+        edges: Circuit | None = None,
         constants: bool = False,
     ) -> Gradients:
-        """Constants take no gradient through a partly kept edge, which would bias them."""
+        """For those `edges` that the mask keeps a share of, and for constants.
+
+        Constants take no gradient through a partly kept edge, which would bias them.
+        """
         found = []
         for part in self.parts(prompts):
-            run = MaskedRun(self.network, prompts[part], replacement, mask[part].any(0))
+            run = MaskedRun(self.network, prompts[part], replacement, mask[part] > 0)
             gaps = self.measure(prompts[part], run.forward(mask[part]))
             run.backward(gaps)
-            at_edges = run.edge_gradients() if edges else mask.new_empty(0)
+            at_edges = mask.new_empty(0) if edges is None else run.edge_gradients(edges[part])
             at_constants = run.constant_gradients(mask[part] == 0) if constants else mask.new_empty(0)
             found.append((gaps.detach(), at_edges, at_constants))
         return Gradients(*map(torch.cat, zip(*found, strict=True)))

@@ -6,9 +6,9 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.ablation.losses import kl_divergence
-from optablate_lite.circuits.masked import Network
 from optablate_lite.circuits.problem import Evaluator
 from optablate_lite.circuits.replacements import Background, source_statistics
+from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
 from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.batch import pack

@@ -7,9 +7,11 @@ from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.circuits import problem
-from optablate_lite.circuits.masked import MaskedRun, Network
+from optablate_lite.circuits.cells import Layout
+from optablate_lite.circuits.masked import MaskedRun
 from optablate_lite.circuits.problem import Evaluator
 from optablate_lite.circuits.replacements import source_statistics, widths
+from optablate_lite.circuits.stages import Network
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.tasks.task import Prompt
@@ -28,10 +30,14 @@ def evaluator(engine):
     return Evaluator(Network(engine))
 
 
-def random_mask(graph, prompts, seed=0):
+def random_mask(graph, prompts, seed=0, sparse=False):
     """Mostly 0 or 1, with a head that no prompt uses and one that reads nothing."""
     noise = torch.rand(prompts, graph.n_edges, generator=torch.Generator().manual_seed(seed))
     mask = graph.matrix((3 * noise - 1).clamp(0, 1))
+    if sparse:  # each prompt needs other nodes, some at its last position alone
+        mask[:, :-1, 1:] *= (
+            torch.rand(mask[:, :-1, 1:].shape, generator=torch.Generator().manual_seed(seed)) < 0.06
+        )
     mask[:, :, graph.sources.index("a1.h2")] = 0
     mask[:, graph.owners == graph.sources.index("a0.h1")] = 0
     return mask
@@ -49,19 +55,18 @@ def written(model, engine, constants, length):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
 @pytest.mark.parametrize("ablation", ["cf", "mean"])
-def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, edge_by_edge, architecture, ablation):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, edge_by_edge, architecture, ablation, sparse):
     model = load(architecture)
     engine = checked_engine(model)
     evaluator = Evaluator(Network(engine))
     graph, means = evaluator.network.graph, source_statistics(engine, [p.tokens for p in PROMPTS])["mean"]
-    mask = random_mask(graph, len(PROMPTS))
+    mask = random_mask(graph, len(PROMPTS), sparse=sparse)
     if grouped := architecture == "llama":  # hooks cannot give two heads of a group different keys or values
         for stage in graph.stages[:-1:2]:
             shared = mask[:, stage.destinations][:, engine.n_heads :]
             shared[:, 1::2] = shared[:, ::2]
-    ours = evaluator.gradients(PROMPTS, mask, counterfactual if ablation == "cf" else means)
-    live = graph.owners[:, None] != graph.sources.index("a1.h2")
-    live = live & (torch.arange(len(graph.sources)) != graph.sources.index("a1.h2"))
+    ours = evaluator.gradients(PROMPTS, mask, counterfactual if ablation == "cf" else means, mask > 0)
     for i, prompt in enumerate(PROMPTS):
         with torch.no_grad():
             full, _ = edge_by_edge(model, prompt.tokens, {}, {})
@@ -71,17 +76,20 @@ def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, edge_by_edge, ar
         shares = dict(zip(graph.names(graph.possible), alpha, strict=True))
         gap = kl_divergence(full, edge_by_edge(model, prompt.tokens, shares, replaced)[0])
         torch.testing.assert_close(ours.gaps[i], gap.detach(), rtol=1e-3, atol=1e-6)
-        expected = graph.matrix(torch.autograd.grad(gap, alpha)[0]) * live
+        expected = graph.matrix(torch.autograd.grad(gap, alpha)[0]) * (mask[i] > 0)
         compared = torch.tensor([not (grouped and name[-2] in "kv") for name in graph.destinations])
         error = (ours.edges[i] - expected)[compared]
         assert error.norm() <= 0.03 * expected.norm() + 1e-6  # gradients are in bf16, where there is any
     assert (ours.gaps > 1e-3).sum() >= 3
 
 
-def test_constants_take_their_gradient_through_ablated_edges_alone(model, engine, evaluator, edge_by_edge):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_constants_take_their_gradient_through_ablated_edges_alone(
+    model, engine, evaluator, edge_by_edge, sparse
+):
     graph, prompt = evaluator.network.graph, PROMPTS[0]
     start = source_statistics(engine, [p.tokens for p in PROMPTS])["start"]
-    mask = random_mask(graph, 1).round()
+    mask = random_mask(graph, 1, sparse=sparse).round()
     ours = evaluator.gradients([prompt], mask, start, constants=True).constants[0]
     shares = dict(zip(graph.names(graph.possible), mask[0][graph.possible], strict=True))
     full, constants = edge_by_edge(model, prompt.tokens, {}, {})[0].detach(), start.clone().requires_grad_()
@@ -92,6 +100,27 @@ def test_constants_take_their_gradient_through_ablated_edges_alone(model, engine
     partly = evaluator.gradients([prompt], graph.possible[None] * 0.01, start, constants=True)
     assert partly.gaps > 0.01
     assert not partly.constants.any()
+
+
+def test_only_what_can_reach_the_logits_is_computed(evaluator):
+    graph, tokens = evaluator.network.graph, [(0, 5, 6, 7), (0, 8, 9)]
+    first = ["input->m0", "m0->a1.h0<v>", "a0.h1->a1.h0<q>", "a1.h0->m1", "m1->logits", "input->a0.h2<k>"]
+    layout = Layout(graph, tokens, [1, 1], torch.stack([graph.parse(first), graph.parse(["m0->logits"])]))
+    sources, destinations = (
+        {
+            name: rows.nonzero()[:, 0].tolist()
+            for name, rows in zip(names, cells.numbers, strict=True)
+            if rows.any()
+        }
+        for names, cells in ((graph.sources, layout.sources), (graph.destinations, layout.destinations))
+    )
+    assert sources == {"input": [1, 2, 3], "a0.h1": [3], "m0": [1, 2, 3, 5], "a1.h0": [3], "m1": [3]}
+    heads = {
+        f"{head}<{port}>": [3] if port == "q" else [0, 1, 2, 3]
+        for head in ("a0.h1", "a1.h0")
+        for port in "qkv"
+    }
+    assert destinations == heads | {"m0": [1, 2, 3, 5], "m1": [3], "logits": [3, 5]}
 
 
 def test_the_whole_graph_is_the_model_and_the_empty_circuit_is_the_twin(evaluator):
@@ -125,9 +154,9 @@ def test_means_leave_out_padding_and_pool_late_positions(engine):
 
 def test_a_batch_in_parts_gives_the_same_numbers(evaluator, monkeypatch):
     mask = random_mask(evaluator.network.graph, len(PROMPTS))
-    whole = evaluator.gradients(PROMPTS, mask, counterfactual)
+    whole = evaluator.gradients(PROMPTS, mask, counterfactual, mask > 0)
     monkeypatch.setattr(problem, "RUN_BYTES", 1)
-    alone = evaluator.gradients(PROMPTS, mask, counterfactual)
+    alone = evaluator.gradients(PROMPTS, mask, counterfactual, mask > 0)
     torch.testing.assert_close(alone.gaps, whole.gaps, rtol=1e-3, atol=1e-6)
     assert (alone.edges - whole.edges)[mask > 0].norm() < 0.01 * whole.edges.norm()
 
@@ -149,7 +178,7 @@ def test_a_run_can_go_on_from_a_stage(evaluator):
 def test_bf16_steers_as_fp32_does(engine, evaluator):
     mask = random_mask(evaluator.network.graph, len(PROMPTS))
     exact, rough = (
-        each.gradients(PROMPTS, mask, counterfactual)
+        each.gradients(PROMPTS, mask, counterfactual, mask > 0)
         for each in (evaluator, Evaluator(Network(engine, torch.bfloat16)))
     )
     torch.testing.assert_close(rough.gaps, exact.gaps, rtol=0.05, atol=1e-3)

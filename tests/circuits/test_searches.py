@@ -12,9 +12,9 @@ from optablate_lite.circuits.eap import eap, keep_top
 from optablate_lite.circuits.eap_ig import eap_ig
 from optablate_lite.circuits.gates import GateSchedule, search_gates
 from optablate_lite.circuits.hcgs import HardConcreteGates
-from optablate_lite.circuits.masked import Network
 from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.circuits.replacements import source_statistics
+from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
 from optablate_lite.engine.affine import Affine
 from optablate_lite.engine.models import checked_engine
@@ -126,7 +126,8 @@ def test_on_a_transformer_too_uniform_gradients_average_to_an_edges_worth(one_la
     edges, gaps = every_circuit(one_layer, [prompt])
     for edge in range(8):
         alpha = torch.ones(32, 8).index_copy(1, torch.tensor([edge]), grid[:, None])
-        found = one_layer.exact.gradients([prompt] * 32, one_layer.graph.matrix(alpha), counterfactual)
+        mask = one_layer.graph.matrix(alpha)
+        found = one_layer.exact.gradients([prompt] * 32, mask, counterfactual, mask > 0)
         without = gaps[(edges.sum(1) == 7) & (edges[:, edge] == 0)]
         slope = found.edges.mean(0)[one_layer.graph.possible][edge]
         assert slope == pytest.approx(float(gaps[-1] - without), rel=0.02, abs=1e-6)
