@@ -18,6 +18,13 @@ def mix(
     streams: Streams,
 ) -> Streams:
     """For each cell of `sums`, the weighted sum of the `streams` in its row, by its owner's weights."""
+    if weights.shape[1] > 1 and torch.equal(
+        weights, weights[:, :1].expand_as(weights)
+    ):  # as in a whole graph
+        once = Cells.where((sums.numbers > 0).any(0, keepdim=True))
+        return mix(weights[:, :1], owners, once, numbers, streams).index_select(
+            0, once.numbers[0, sums.rows] - 1
+        )
     used = weights != 0
     counts = used.sum(-1).flatten()
     lists = owners[sums.rows] * weights.shape[1] + sums.nodes  # each cell's list of nonzero weights

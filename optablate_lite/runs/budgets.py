@@ -1,7 +1,7 @@
 """How much work a job does. A budget is data: every one of them runs the same code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from optablate_lite.circuits.constants import ConstantFit, ConstantSteps
@@ -81,9 +81,10 @@ class CircuitBudget:
 _OUR_STEPS = ConstantSteps("fast", 0.3)
 
 
-def _our_gates(steps: int, check_every: int) -> dict[str, GateSchedule]:
-    plain = GateSchedule(steps, check_every)
-    optimal = replace(plain, constants=_OUR_STEPS, warm_up=50)
+def _our_gates(steps: int, optimal_steps: int) -> dict[str, GateSchedule]:
+    """Several masks share a prompt's full run and its donor's. Constants learn more from fresh prompts."""
+    plain = GateSchedule(steps, check_every=steps // 4, prompts=5, masks=3)
+    optimal = GateSchedule(optimal_steps, optimal_steps // 4, constants=_OUR_STEPS, warm_up=50)
     return dict.fromkeys(["zero", "mean", "resample", "cf"], plain) | {"optimal": optimal}
 
 
@@ -115,7 +116,7 @@ CIRCUITS = {
         train_prompts=3600,
         attribution_prompts=240,
         acdc_prompts=5,
-        gates=_our_gates(240, check_every=60),
+        gates=_our_gates(240, optimal_steps=240),
         constants=ConstantFit(_OUR_STEPS, Schedule(120, check_every=40, averaged=True)),
     ),
     "book": CircuitBudget(
@@ -126,7 +127,7 @@ CIRCUITS = {
         train_prompts=36_000,
         attribution_prompts=960,
         acdc_prompts=30,
-        gates=_our_gates(1200, check_every=200),
+        gates=_our_gates(600, optimal_steps=1800),
         constants=ConstantFit(_OUR_STEPS, Schedule(2400, check_every=300, averaged=True)),
     ),
     "paper": CircuitBudget(
