@@ -18,5 +18,6 @@ parts:
       - file: book/reference/tracing
       - file: book/reference/lenses
       - file: book/reference/command_line
+      - file: book/reference/clusters
       - file: book/reference/formats
       - file: book/reference/performance

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from optablate_lite.api.lens_results import LensResult
     from optablate_lite.api.lenses import fit_lens, lens_faithfulness, score_lens
     from optablate_lite.api.loading import load_run
+    from optablate_lite.api.rescoring import score_constants
     from optablate_lite.api.results import AblationResult
     from optablate_lite.api.trace_results import TraceResult
     from optablate_lite.api.tracing import trace
@@ -37,6 +38,7 @@ __all__ = [
     "load_model",
     "load_run",
     "score_circuit",
+    "score_constants",
     "score_lens",
     "trace",
 ]
@@ -59,6 +61,7 @@ _MODULES = {
     "load_model": "engine.models",
     "load_run": "api.loading",
     "score_circuit": "api.circuits",
+    "score_constants": "api.rescoring",
     "score_lens": "api.lenses",
     "trace": "api.tracing",
 }

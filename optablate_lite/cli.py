@@ -36,6 +36,7 @@ Seed = Annotated[
 Device = Annotated[
     str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default, cuda if present.")
 ]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Of a Dask cluster, to do the work there.")]
 Text = Annotated[
     Path, Option(metavar="FILE", help="A document a row: .txt, or a table with the column text.")
 ]
@@ -55,7 +56,8 @@ def ablate(
     prompts: Prompts = None,
     test_prompts: TestPrompts = None,
     components: Annotated[
-        str | None, Option(metavar="LIST", help="Such as a9.h9,m0. By default, all.")
+        str | None,
+        Option(metavar="LIST", help="Such as a9.h9,m0, a set a9.h6+a9.h9, or a hook point. By default, all."),
     ] = None,
     methods: Annotated[
         str | None,
@@ -73,6 +75,7 @@ def ablate(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Measure the loss gap of heads and MLPs under each ablation."""
     from optablate_lite.api import ablation, inputs, summary
@@ -89,11 +92,37 @@ def ablate(
             budget=budget,
             seed=seed,
             out=out,
+            scheduler=scheduler,
         )
         print(summary.summarize(result))
         if methods is None and subtask.test[0].counterfactual is None:
             print("The test prompts have no counterfactuals, so the methods that need them were left out.")
         print(f"Saved in {out}")
+
+
+@app.command("score")
+def score_constants(
+    fitted: Annotated[Path, Option("--from", metavar="DIR", help="A run of ablate.")],
+    task: TaskName = None,
+    prompts: Prompts = None,
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/score"),
+    budget: Budget = "quick",
+    seed: Seed = 0,
+    device: Device = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Score a run's constants on other prompts: all of a file's, or a task's test prompts."""
+    from optablate_lite.api import inputs, rescoring, summary
+    from optablate_lite.runs.files import read_manifest
+
+    with _reporting():
+        read_manifest(fitted)  # so that a bad folder is refused without waiting for the model
+        loaded, subtask = inputs.load_inputs(model, device, task, prompts, None, seed, split=False)
+        result = rescoring.score_constants(
+            loaded, subtask, fitted, budget=budget, out=out, scheduler=scheduler
+        )
+        print(f"{summary.summarize(result)}\nSaved in {out}")
 
 
 @circuit.command()
@@ -109,6 +138,7 @@ def find(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Search for circuits of the given sizes, and measure their loss gaps."""
     from optablate_lite.api import circuits, inputs, summary
@@ -116,7 +146,15 @@ def find(
     with _reporting():
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
         result = circuits.find_circuit(
-            loaded, subtask, ablation, edges, search=search, budget=budget, seed=seed, out=out
+            loaded,
+            subtask,
+            ablation,
+            edges,
+            search=search,
+            budget=budget,
+            seed=seed,
+            out=out,
+            scheduler=scheduler,
         )
         print(f"{summary.summarize(result)}\nSaved in {out}")
 
@@ -133,6 +171,7 @@ def score(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Measure the loss gap of a circuit that you have."""
     from optablate_lite.api import circuits, inputs, summary
@@ -141,7 +180,9 @@ def score(
     with _reporting():
         read_circuit(file)  # so that a bad file is refused without waiting for the model
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
-        result = circuits.score_circuit(loaded, subtask, file, ablation, budget=budget, seed=seed, out=out)
+        result = circuits.score_circuit(
+            loaded, subtask, file, ablation, budget=budget, seed=seed, out=out, scheduler=scheduler
+        )
         print(f"{summary.summarize(result)}\nSaved in {out}")
 
 
@@ -161,13 +202,14 @@ def trace(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Find the layers in which a model recalls facts."""
     from optablate_lite import trace
     from optablate_lite.formats.facts import read_facts
 
     job = partial(trace, sites=sites, positions=positions, windows=windows, methods=methods)
-    _on_file(job, read_facts, facts, model, device, budget=budget, seed=seed, out=out)
+    _on_file(job, read_facts, facts, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("fit")
@@ -180,13 +222,14 @@ def lens_fit(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Fit lenses, and score them on documents that training never saw."""
     from optablate_lite import fit_lens
     from optablate_lite.formats.documents import read_documents
 
     job = partial(fit_lens, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("score")
@@ -200,13 +243,14 @@ def lens_score(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Score lenses on every window of a text."""
     from optablate_lite import score_lens
     from optablate_lite.formats.documents import read_documents
 
     job = partial(score_lens, fitted=fitted, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("faithfulness")
@@ -220,13 +264,14 @@ def faithfulness(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Compare the lenses' responses to interventions with the model's."""
     from optablate_lite import lens_faithfulness
     from optablate_lite.formats.documents import read_documents
 
     job = partial(lens_faithfulness, fitted=fitted, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out)
+    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
 
 
 @app.command()
@@ -238,12 +283,24 @@ def elicit(
     budget: Budget = "quick",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Read labels from the middle layers, after true and after false demonstrations."""
     from optablate_lite import elicit
     from optablate_lite.formats.examples import read_examples
 
-    _on_file(elicit, read_examples, examples, model, device, fitted=fitted, budget=budget, seed=seed, out=out)
+    _on_file(
+        elicit,
+        read_examples,
+        examples,
+        model,
+        device,
+        fitted=fitted,
+        budget=budget,
+        seed=seed,
+        out=out,
+        scheduler=scheduler,
+    )
 
 
 @app.command()
@@ -259,6 +316,7 @@ def reproduce(
     budget: Budget = "book",
     seed: Seed = 0,
     device: Device = None,
+    scheduler: Scheduler = None,
     data_dir: Annotated[
         Path | None,
         Option(metavar="DIR", exists=True, file_okay=False, help="Local corpora, where needed."),
@@ -271,7 +329,7 @@ def reproduce(
     with _reporting():
         out = out or Path("runs", name)
         for result in experiments.reproduce(
-            experiments.Request(name, model, device, budget, seed, out, data_dir)
+            experiments.Request(name, model, device, budget, seed, out, data_dir, scheduler)
         ):
             print(summary.summarize(result))
         print(f"Saved in {out}")

@@ -12,6 +12,11 @@ ARCHITECTURES = {
     "gpt_neox": {"intermediate_size": 64},
     "llama": {"intermediate_size": 64, "num_key_value_heads": 2},
 }
+OTHERS = {
+    "qwen2": ARCHITECTURES["llama"],
+    "mistral": ARCHITECTURES["llama"] | {"sliding_window": 40},
+    "bloom": {},  # whose attention the engine does not have
+}
 
 
 @cache
@@ -41,7 +46,9 @@ def model_folder(tmp_path_factory):
 
         tokenizer = tiny_tokenizer()
         tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
-        config = AutoConfig.for_model(architecture, **SIZES, **tokens, **ARCHITECTURES[architecture])
+        config = AutoConfig.for_model(
+            architecture, **SIZES, **tokens, **(ARCHITECTURES | OTHERS)[architecture]
+        )
         model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(seed)
         for (
             name,

@@ -11,9 +11,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from optablate_lite.engine.batch import Batch, Tokens, batch_indices, pack
-from optablate_lite.engine.clean import CleanRun
-from optablate_lite.engine.components import Component
-from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.clean import AnyEngine, clean_run
+from optablate_lite.engine.targets import Target
 
 Constant = Float[Tensor, "slot width"]
 CONSTANTS = ("per_position", "shared")
@@ -40,15 +39,15 @@ def sum_by_slot(
 
 
 def mean_constants(
-    engine: Engine, components: Sequence[Component], prompts: Sequence[Tokens], slots: int
-) -> dict[Component, Constant]:
+    engine: AnyEngine, components: Sequence[Target], prompts: Sequence[Tokens], slots: int
+) -> dict[Target, Constant]:
     """Each component's mean over the prompts, slot by slot."""
     sums = {
         c: torch.zeros(slots, engine.width(c), dtype=torch.float64, device=engine.device) for c in components
     }
     counts = torch.zeros(slots, 1, device=engine.device)
     for chosen in batch_indices(prompts):
-        run = CleanRun(engine, pack([prompts[index] for index in chosen], engine.device))
+        run = clean_run(engine, pack([prompts[index] for index in chosen], engine.device))
         counts += sum_by_slot(torch.ones_like(run.batch.tokens)[:, None], run.batch, slots).sum(0)
         for component in components:
             sums[component] += sum_by_slot(run.value(component), run.batch, slots).sum(0)

@@ -12,13 +12,13 @@ from optablate_lite.engine.batch import Tokens, pack
 from optablate_lite.engine.clean import CleanRun
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.plain import Hooks, Values, replacing
+from optablate_lite.engine.targets import Member, hook_point
 
-Hooks = list[tuple[str, Callable[..., Tensor | None]]]
-Values = Float[Tensor, "prompt pos width"]
 _TOKENS = "embed.hook_in"
 
 
-def constant_hooks(component: Component, constant: Constant, bias: Tensor | None) -> Hooks:
+def constant_hooks(component: Member, constant: Constant, bias: Tensor | None) -> Hooks:
     """`bias` is the head's value bias, where the model has not folded it away."""
 
     def replacement(own: Values) -> Values:
@@ -26,7 +26,7 @@ def constant_hooks(component: Component, constant: Constant, bias: Tensor | None
         _check_start(component, own[:, 0], shifted[0])
         return at_positions(shifted, torch.arange(own.shape[1], device=own.device)).expand_as(own)
 
-    return [_replace(component, replacement), (_TOKENS, _check_tokens)]
+    return [*replacing(hook_point(component), replacement), (_TOKENS, _check_tokens)]
 
 
 def donor_hooks(
@@ -47,20 +47,7 @@ def donor_hooks(
         _check_start(component, own[:, 0], values[0, 0])
         return torch.cat([values, own[:, values.shape[1] :]], dim=1)
 
-    return [_replace(component, replacement), (_TOKENS, watch)]
-
-
-def _replace(
-    component: Component, replacement: Callable[[Values], Values]
-) -> tuple[str, Callable[..., Tensor]]:
-    def ablate(activation: Tensor, hook: Any) -> Tensor:
-        activation = activation.clone()
-        own = activation if component.head is None else activation[:, :, component.head]
-        own[:, 1:] = replacement(own.detach())[:, 1:]
-        return activation
-
-    site = "hook_mlp_out" if component.head is None else "attn.hook_z"
-    return f"blocks.{component.layer}.{site}", ablate
+    return [*replacing(hook_point(component), replacement), (_TOKENS, watch)]
 
 
 def _check_tokens(tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
@@ -72,12 +59,12 @@ def _check_tokens(tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
 
 
 def _check_start(
-    component: Component, found: Float[Tensor, "prompt width"], expected: Float[Tensor, " width"]
+    component: Member, found: Float[Tensor, "prompt width"], expected: Float[Tensor, " width"]
 ) -> None:
     """The value at BOS is the same for every prompt, so it shows whether model and tokens are as fitted."""
     if found.shape[1] == len(expected):
         error = found - expected
-        if component.head is None:  # only compatibility mode centres an MLP's output
+        if hook_point(component).index is None:  # only compatibility mode centres an MLP's output
             error = error - error.mean(1, keepdim=True)
         if error.norm(dim=1).max() <= 0.01 * expected.norm() + 1e-4:
             return

@@ -7,7 +7,8 @@ import torch
 
 from optablate_lite.ablation.constants import Constant
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.components import Component, split_names
+from optablate_lite.engine.components import split_names
+from optablate_lite.engine.targets import Target
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 # Names the prompt, of equal length, on which to compute the value that a given prompt receives.
@@ -19,9 +20,9 @@ Replacement = Constant | Donor
 class Sources:
     """What the methods draw on, all of it from training prompts."""
 
-    means: Mapping[Component, Constant]
-    cf_means: Mapping[Component, Constant]
-    optima: Mapping[Component, Constant]
+    means: Mapping[Target, Constant]
+    cf_means: Mapping[Target, Constant]
+    optima: Mapping[Target, Constant]
     other_prompt: Donor
 
 
@@ -49,28 +50,28 @@ def counterfactual(prompt: Prompt) -> Tokens:
     return prompt.counterfactual
 
 
-def zero(sources: Sources, component: Component) -> Replacement:
+def zero(sources: Sources, component: Target) -> Replacement:
     start = sources.means[component][0]
     return torch.stack([start, torch.zeros_like(start)])
 
 
-def mean(sources: Sources, component: Component) -> Replacement:
+def mean(sources: Sources, component: Target) -> Replacement:
     return sources.means[component]
 
 
-def resample(sources: Sources, component: Component) -> Replacement:
+def resample(sources: Sources, component: Target) -> Replacement:
     return sources.other_prompt
 
 
-def cf_mean(sources: Sources, component: Component) -> Replacement:
+def cf_mean(sources: Sources, component: Target) -> Replacement:
     return sources.cf_means[component]
 
 
-def optimal(sources: Sources, component: Component) -> Replacement:
+def optimal(sources: Sources, component: Target) -> Replacement:
     return sources.optima[component]
 
 
-def cf(sources: Sources, component: Component) -> Replacement:
+def cf(sources: Sources, component: Target) -> Replacement:
     return counterfactual
 
 

@@ -8,22 +8,24 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from optablate_lite.ablation.constants import Constant
+from optablate_lite.ablation.constants import Constant, at_positions, sum_by_slot
 from optablate_lite.ablation.losses import Loss
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.engine.batch import MAX_TOKENS
-from optablate_lite.engine.components import Component
-from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.clean import AnyEngine
+from optablate_lite.engine.targets import Target, members
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.fisher import Expansion
 from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.steps import Natural, Rule, Vector, adam
+from optablate_lite.optimize.steps import Natural, Recent, Rule, Vector, adam
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 CANDIDATES = ("mean", "fast_start", "gradient_steps")
 BATCH_SIZES = {"fast": 15, "adam": 3}
 # Clean runs of training batches, which every component shares. The rest are computed again.
 CACHE_BYTES = 1_000_000_000
+_RECENT_NUMBERS = 50_000_000  # in the gradients that precondition a stepwise search
+_STEPWISE_RATE = 0.1
 
 Fit = dict[str, Tensor]
 
@@ -31,9 +33,17 @@ Fit = dict[str, Tensor]
 class TrainingBatches:
     """The same batches in the same order for every component, so that each clean run is computed once."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], size: int, first: int, seed: int) -> None:
+    def __init__(
+        self,
+        engine: AnyEngine,
+        prompts: Sequence[Prompt],
+        size: int,
+        first: int,
+        seed: int,
+        apart: bool = False,
+    ) -> None:
         self.engine, self.prompts, self.size = engine, prompts, min(size, len(prompts))
-        self._first, self._seed = first, seed
+        self._first, self._seed, self._apart = first, seed, apart
         self._kept: dict[int, list[PromptBatch]] = {}
         self._bytes = 0
 
@@ -43,7 +53,10 @@ class TrainingBatches:
             return self._kept[step]
         prompts = [self.prompts[index] for index in self._indices(step)]
         size = max(1, MAX_TOKENS // max(len(prompt.tokens) for prompt in prompts))
-        parts = [PromptBatch(self.engine, prompts[i : i + size]) for i in range(0, len(prompts), size)]
+        parts = [
+            PromptBatch(self.engine, prompts[i : i + size], apart=self._apart)
+            for i in range(0, len(prompts), size)
+        ]
         if (total := self._bytes + sum(part.nbytes for part in parts)) <= CACHE_BYTES:
             self._kept[step], self._bytes = parts, total
         return parts
@@ -74,7 +87,7 @@ class Search:
     schedule: Schedule
     min_gap: float = 0.0
 
-    def fast(self, component: Component, mean: Constant, expansion: Expansion, state: Checkpoint) -> Fit:
+    def fast(self, component: Target, mean: Constant, expansion: Expansion, state: Checkpoint) -> Fit:
         prompts = min(expansion.samples, len(self.batches.prompts))
         start = expansion.shift(prompts)
         # Where the gap is small the expansion is accurate, so steps have little to correct.
@@ -83,13 +96,27 @@ class Search:
             component, mean, [torch.zeros_like(start), start], prompts, Natural(expansion), state
         )
 
-    def adam(self, component: Component, mean: Constant, state: Checkpoint) -> Fit:
+    def adam(self, target: Target, mean: Constant, state: Checkpoint) -> Fit:
         """The paper's optimiser, which starts at the mean."""
-        return self._run(component, mean, [torch.zeros_like(mean[1:]).flatten()], 0, adam, state)
+        return self._run(target, mean, [torch.zeros_like(mean[1:]).flatten()], 0, adam, state)
+
+    def stepwise(self, target: Target, mean: Constant, state: Checkpoint) -> Fit:
+        """From the mean, where there is no expansion: for a set, or through plain hooks.
+
+        The batches must keep their prompts apart.
+        """
+        clean = self.batches(1)[0].clean
+        values = (clean.value(member)[clean.batch.positions > 0] for member in members(target))
+        spread = torch.cat([x.var(0, correction=0).mean().sqrt().expand(x.shape[1]) for x in values])
+        scale = spread.repeat(len(mean) - 1)
+        rule = Recent(
+            scale, _STEPWISE_RATE, min(Recent.kept, max(self.batches.size, _RECENT_NUMBERS // len(scale)))
+        )
+        return self._run(target, mean, [torch.zeros_like(scale)], 0, rule, state)
 
     def _run(
         self,
-        component: Component,
+        component: Target,
         mean: Constant,
         starts: list[Vector],
         used: int,
@@ -111,7 +138,12 @@ class Search:
 
         losses = [validate(start) for start in starts]
         winner = losses.index(min(losses))
-        gradient = partial(self._gradient, component, mean, self.validation.loss)
+        gradient = partial(
+            self._gradients if isinstance(rule, Recent) else self._gradient,
+            component,
+            mean,
+            self.validation.loss,
+        )
         best, curve = descend(starts[winner], losses[winner], gradient, validate, rule, self.schedule, state)
         if (curve[:, 1] < losses[winner]).any():
             winner = CANDIDATES.index("gradient_steps")
@@ -124,15 +156,33 @@ class Search:
             "curve": curve,
         }
 
-    def _gradient(self, component: Component, mean: Constant, loss: Loss, shift: Vector, step: int) -> Vector:
+    def _gradient(self, component: Target, mean: Constant, loss: Loss, shift: Vector, step: int) -> Vector:
         shift, gradient = shift.detach().requires_grad_(), torch.zeros_like(shift)
         for part in self.batches(step):
             with torch.enable_grad():
                 share = part.gaps(component, _shifted(mean, shift), loss).sum() / self.batches.size
                 gradient += torch.autograd.grad(share, shift)[0]
-        if not gradient.isfinite().all():
-            raise ValueError(f"The gradient of the loss is NaN or infinite when {component} is ablated.")
-        return gradient
+        return _finite(gradient, component)
+
+    def _gradients(self, target: Target, mean: Constant, loss: Loss, shift: Vector, step: int) -> Tensor:
+        """One for each prompt, in units of the batch's typical gap."""
+        found = []
+        for part in self.batches(step):
+            value = at_positions(_shifted(mean, shift), part.clean.batch.positions).requires_grad_()
+            with torch.enable_grad():
+                gaps = part.gaps_with(target, value, loss)
+                (gradient,) = torch.autograd.grad(gaps.sum(), value)
+            found.append(
+                (gaps.detach(), sum_by_slot(gradient, part.clean.batch, len(mean))[:, 1:].flatten(1))
+            )
+        gaps, gradients = map(torch.cat, zip(*found, strict=True))
+        return _finite(gradients, target) / gaps.abs().mean().clamp(min=1e-6)
+
+
+def _finite(gradient: Tensor, target: Target) -> Tensor:
+    if not gradient.isfinite().all():
+        raise ValueError(f"The gradient of the loss is NaN or infinite when {target} is ablated.")
+    return gradient
 
 
 def _shifted(mean: Constant, shift: Vector) -> Constant:

@@ -27,6 +27,7 @@ def ablate(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> AblationResult:
     """Ablate each component in turn under each method, and measure the loss gap on the test prompts.
@@ -34,7 +35,8 @@ def ablate(
     Args:
         model: A TransformerLens model in fp32. It is left as it was.
         task: From `ioi` or `Task.from_prompts`.
-        components: Names such as "a9.h9" and "m0". By default, every head and MLP.
+        components: Heads such as "a9.h9", MLPs such as "m0", hook points such as "blocks.3.hook_resid_pre",
+            and sets of these such as "a9.h6+a9.h9". By default, every head and MLP.
         methods: Any of zero, mean, resample, cf_mean, optimal and cf. By default, all that the task allows.
         constants: "per_position", or "shared" for one vector at every position. It applies to means too.
         loss: `loss(full, ablated)` maps two `[prompt, vocab]` log-probabilities to one number a prompt. If it
@@ -43,6 +45,7 @@ def ablate(
         budget: "quick", "book" or "paper".
         seed: Fixes the donors, probes and batches. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
+        scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     chosen = budgets.choose("budget", budget, budgets.ABLATION)
@@ -56,11 +59,13 @@ def ablate(
             "constants": constants,
             "optimizer": sweep.optimizer,
         }
-        return run_sweep(sweep, sweep.command("ablate", flags), out, progress)
+        return run_sweep(sweep, sweep.command("ablate", flags), out, progress, scheduler)
 
 
-def run_sweep(sweep: Sweep, command: str, out: str | Path | None, progress: bool) -> AblationResult:
-    run = sweep.run(command, out, progress)
+def run_sweep(
+    sweep: Sweep, command: str, out: str | Path | None, progress: bool, scheduler: str | None
+) -> AblationResult:
+    run = sweep.run(command, out, progress, scheduler)
     result = AblationResult(run, bind(run.manifest, sweep.model, sweep.task, sweep.engine))
     unfitted = set(result.table.query("winner == 'mean'").component)
     prompts = len(sweep.task.train)

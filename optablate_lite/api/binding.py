@@ -1,7 +1,7 @@
 """Ties a run's replacements to a live model, so that they can become hooks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,12 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from optablate_lite.ablation.hooks import Hooks, constant_hooks, donor_hooks
+from optablate_lite.ablation.hooks import constant_hooks, donor_hooks
 from optablate_lite.ablation.methods import RandomDonor
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.components import parse_component
+from optablate_lite.engine.clean import AnyEngine
+from optablate_lite.engine.components import Component
 from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.models import checked_engine, describe, same_model
+from optablate_lite.engine.models import checked_engine, describe, require_usable, same_model
+from optablate_lite.engine.plain import Hooks, PlainEngine
+from optablate_lite.engine.targets import Member, Target, members, parse_target
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.files import Manifest
 from optablate_lite.tasks.samples import describe_task, mean_prompts
@@ -25,24 +28,39 @@ from optablate_lite.tasks.task import Prompt, Task
 class Binding:
     """Without a model, hooks assume compatibility mode. Without a task, only constants have hooks."""
 
+    manifest: Manifest
     model: Model = None
     value_biases: Sequence[Tensor] = ()
     task: Task | None = None
-    manifest: Manifest = field(default_factory=dict)
 
     def hooks(self, key: str, constant: NDArray[np.float32] | None) -> Hooks:
         name, method = key.split("/")
-        component = parse_component(name)
-        assert component is not None
-        known = component.head is not None and self.value_biases
-        bias = self.value_biases[component.layer][component.head] if known else None
-        if constant is not None:
-            return constant_hooks(component, torch.tensor(constant), bias)
+        parts = members(targets_of(self.manifest)[name])
+        if constant is None:
+            return [hook for part in parts for hook in self._donor_hooks(part, method)]
+        widths = self.manifest["options"].get("widths", {name: constant.shape[1]})
+        values = torch.tensor(constant).split([widths[str(part)] for part in parts], dim=1)
+        return [
+            hook
+            for part, x in zip(parts, values, strict=True)
+            for hook in constant_hooks(part, x, self._bias(part))
+        ]
+
+    def _bias(self, part: Member) -> Tensor | None:
+        if self.value_biases and isinstance(part, Component) and part.head is not None:
+            return self.value_biases[part.layer][part.head]
+        return None
+
+    def _donor_hooks(self, part: Member, method: str) -> Hooks:
+        if self.manifest["options"].get("plain_hooks") or not isinstance(part, Component):
+            raise ValueError(
+                f"Hooks for {method!r} run other prompts on the engine, which this run could not use."
+            )
         if self.task is None:
             raise ValueError(
                 f"Hooks for {method!r} run other prompts. Give `load_run` the model and the task."
             )
-        return donor_hooks(self.engine, component, self._donor(self.task, method), bias)
+        return donor_hooks(self.engine, part, self._donor(self.task, method), self._bias(part))
 
     @cached_property
     def engine(self) -> Engine:
@@ -69,13 +87,27 @@ class Binding:
         return donor
 
 
-def bind(manifest: Manifest, model: Model, task: Task | None, engine: Engine | None = None) -> Binding:
+def targets_of(manifest: Manifest) -> dict[str, Target]:
+    """What an ablation run replaced, by name."""
+    return {name: target for name in manifest["options"]["components"] if (target := parse_target(name))}
+
+
+def engine_of(manifest: Manifest, model: Model) -> AnyEngine:
+    """Of the kind that made the run."""
+    if not manifest["options"].get("plain_hooks"):
+        return checked_engine(model)
+    require_usable(model)
+    return PlainEngine(model, list(targets_of(manifest).values()))
+
+
+def bind(manifest: Manifest, model: Model, task: Task | None, engine: AnyEngine | None = None) -> Binding:
     """Refuses a model or a task other than the run's."""
-    engine = engine or checked_engine(model)
+    engine = engine or engine_of(manifest, model)
     if not same_model(ours := describe(engine), manifest["model"]):
         raise ValueError(
             f"This run was made with {manifest['model']['name']}, and {ours['name']} has other weights."
         )
     if task is not None and describe_task(task)["sha256"] != manifest["data"]["sha256"]:
         raise ValueError("This run was made with other prompts, or with the same prompts and another seed.")
-    return Binding(model, [block.value_bias for block in engine.weights.blocks], task, manifest)
+    blocks = engine.weights.blocks if isinstance(engine, Engine) else ()
+    return Binding(manifest, model, [block.value_bias for block in blocks], task)

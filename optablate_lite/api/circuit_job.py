@@ -31,6 +31,8 @@ from optablate_lite.circuits.replacements import source_statistics, widths
 from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
 from optablate_lite.engine.affine import search_dtype
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.formats.circuits import circuit_document
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -45,9 +47,9 @@ ABLATIONS = dict.fromkeys(["zero", "mean", "resample", "optimal", "cf"])
 SEARCHES = {"ugs": eap_ig, "hcgs": eap_ig, "eap": eap, "eap_ig": eap_ig, "acdc": None, "random": None}
 
 
-class CircuitJob(SubtaskJob):
+class CircuitJob(SubtaskJob[Engine]):
     def __init__(self, model: Model, task: Task, budget: CircuitBudget, seed: int) -> None:
-        super().__init__("circuit", model, task, budget, seed)
+        super().__init__("circuit", model, checked_engine(model), task, budget, seed)
         self.budget, self.exact = budget, Evaluator(Network(self.engine))
         self.graph, engine = self.exact.network.graph, self.engine
         self.cfg = {

@@ -29,6 +29,7 @@ def find_circuit(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> CircuitResult:
     """Search for a circuit of each size, and measure its loss gap on the test prompts.
@@ -42,6 +43,7 @@ def find_circuit(
         budget: "quick", "book" or "paper".
         seed: Fixes the donors, batches and masks. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
+        scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     sizes = tuple(whole_numbers("Sizes", "250,500", edges))
@@ -49,7 +51,7 @@ def find_circuit(
     curve = Curve(_tidy(search), _tidy(ablation), sizes, job.seed)
     job.plan([curve])
     flags = {"ablation": curve.ablation, "search": curve.search, "edges": list(curve.sizes)}
-    return CircuitResult(job.run(job.command("circuit find", flags), out, progress))
+    return CircuitResult(job.run(job.command("circuit find", flags), out, progress, scheduler))
 
 
 @torch.inference_mode(False)
@@ -62,6 +64,7 @@ def score_circuit(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> CircuitResult:
     """Measure a circuit's loss gap on the test prompts. Under optimal ablation, fit its constants first.
@@ -95,7 +98,9 @@ def score_circuit(
             f"{dangling[0]}).",
             stacklevel=3,
         )
-    return CircuitResult(job.run(job.command("circuit score FILE", {"ablation": ablations}), out, progress))
+    return CircuitResult(
+        job.run(job.command("circuit score FILE", {"ablation": ablations}), out, progress, scheduler)
+    )
 
 
 def _tidy(name: str) -> str:

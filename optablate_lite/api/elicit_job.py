@@ -11,6 +11,8 @@ from optablate_lite.api.elicit_report import report
 from optablate_lite.api.job import Job
 from optablate_lite.api.lens_job import fingerprint
 from optablate_lite.api.lenses import Fitted, fitted_weights
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.lenses.elicitation import among_labels, last_streams
 from optablate_lite.lenses.lens import LEARNED, layers_of, translator
@@ -23,13 +25,13 @@ from optablate_lite.tasks.few_shot import CONDITIONS, Examples, draw_groups, lab
 from optablate_lite.tasks.task import Encoder
 
 
-class ElicitJob(Job):
+class ElicitJob(Job[Engine]):
     inputs = "--examples FILE --from DIR"
 
     def __init__(
         self, model: Model, sets: Sequence[Examples], fitted: Fitted, budget: ElicitBudget, seed: int
     ) -> None:
-        super().__init__("elicit", model, budget, seed)
+        super().__init__("elicit", model, checked_engine(model), budget, seed)
         encoder, self.weights = Encoder(model), fitted_weights(self, fitted)
         self.lenses = [(lens, i) for lens in LEARNED for i in layers_of(self.engine, self.weights, lens)]
         if not self.lenses:

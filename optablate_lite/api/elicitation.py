@@ -19,6 +19,7 @@ def elicit(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> ElicitResult:
     """Classify examples after nine demonstrations, true or false, with the model and with its learned lenses.
@@ -30,6 +31,7 @@ def elicit(
         budget: "quick", "book" or "paper".
         seed: Fixes the prompts.
         out: A folder to save the run in. The same call again resumes it.
+        scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     chosen = budgets.choose("budget", budget, budgets.ELICITATION)
@@ -40,4 +42,4 @@ def elicit(
             f"to fit the model's context of {job.engine.context} tokens.",
             stacklevel=2,
         )
-    return ElicitResult(job.run(job.command("elicit", {}), out, progress))
+    return ElicitResult(job.run(job.command("elicit", {}), out, progress, scheduler))

@@ -20,8 +20,12 @@ def load_inputs(
     prompts: Path | None,
     test_prompts: Path | None,
     seed: int,
+    split: bool = True,
 ) -> tuple[Model, Task]:
-    """Files are read first, so that a bad one is refused without waiting for the model."""
+    """Files are read first, so that a bad one is refused without waiting for the model.
+
+    Unless they are to be `split`, all of a file's prompts are for testing.
+    """
     if task is not None and prompts is None and test_prompts is None:
         make = choose("task", task, TASKS)
         loaded = load_model(model, device)
@@ -32,4 +36,6 @@ def load_inputs(
         )
     rows, test_rows = read_prompts(prompts), None if test_prompts is None else read_prompts(test_prompts)
     loaded = load_model(model, device)
+    if not split:
+        rows, test_rows = [], rows
     return loaded, Task._from_rows(loaded, prompts.name, rows, test_rows, seed)

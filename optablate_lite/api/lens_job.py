@@ -9,6 +9,8 @@ import torch
 from optablate_lite.api.job import Job
 from optablate_lite.api.lens_report import curves_table, faithfulness_table, kl_table
 from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.lenses.faithfulness import Intervened, interventions
 from optablate_lite.lenses.fit import Fitter
@@ -28,11 +30,11 @@ _DONORS = 16  # that are saved for the resample lens; in scoring, each window ha
 _MOMENT_SAMPLES = 8  # for each coordinate of the stream
 
 
-class LensJob(Job):
+class LensJob(Job[Engine]):
     inputs = "--text FILE"
 
     def __init__(self, model: Model, texts: Sequence[str], budget: LensBudget, seed: int) -> None:
-        super().__init__("lens", model, budget, seed)
+        super().__init__("lens", model, checked_engine(model), budget, seed)
         self.budget, self.documents = budget, encode_documents(Encoder(model), texts, self.seed)
         self.settings["data"] = describe_text(self.documents)
 

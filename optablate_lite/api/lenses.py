@@ -32,6 +32,7 @@ def fit_lens(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> LensResult:
     """Fit lenses, and measure KL(model ‖ lens) on documents that training never saw.
@@ -44,13 +45,14 @@ def fit_lens(
         budget: "quick", "book" or "paper".
         seed: Fixes the split and the windows.
         out: A folder to save the run in. The same call again resumes it.
+        scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
     chosen = _layers("The model", layers, range(job.engine.n_layers))
     job.plan(["fit", "score"], dict.fromkeys(select("lens", lenses, LENSES), chosen), {})
     return run_lenses(
-        job, job.command("lens fit", {"lenses": list(job.layers), "layers": chosen}), out, progress
+        job, job.command("lens fit", {"lenses": list(job.layers), "layers": chosen}), out, progress, scheduler
     )
 
 
@@ -65,6 +67,7 @@ def score_lens(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> LensResult:
     """Measure KL(model ‖ lens) on every window of `text`.
@@ -76,7 +79,7 @@ def score_lens(
     The other arguments are those of `fit_lens`.
     """
     job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
-    return _use(job, "score", fitted, LENSES, lenses, layers, out, progress)
+    return _use(job, "score", fitted, LENSES, lenses, layers, out, progress, scheduler)
 
 
 @torch.inference_mode(False)
@@ -90,6 +93,7 @@ def lens_faithfulness(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> LensResult:
     """Change the stream in five ways, and compare the tuned and OCA lenses' responses with the model's.
@@ -97,11 +101,13 @@ def lens_faithfulness(
     The arguments are those of `score_lens`.
     """
     job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
-    return _use(job, "faithfulness", fitted, LEARNED, lenses, layers, out, progress)
+    return _use(job, "faithfulness", fitted, LEARNED, lenses, layers, out, progress, scheduler)
 
 
-def run_lenses(job: LensJob, command: str, out: str | Path | None, progress: bool) -> LensResult:
-    run = job.run(command, out, progress)
+def run_lenses(
+    job: LensJob, command: str, out: str | Path | None, progress: bool, scheduler: str | None
+) -> LensResult:
+    run = job.run(command, out, progress, scheduler)
     return LensResult(run, bind(run.manifest, job.model, None, job.engine))
 
 
@@ -129,6 +135,7 @@ def _use(
     layers: Layers,
     out: str | Path | None,
     progress: bool,
+    scheduler: str | None,
 ) -> LensResult:
     weights, every = {} if fitted is None else fitted_weights(job, fitted), list(range(job.engine.n_layers))
     held = {lens: layers_of(job.engine, weights, lens) if lens in LEARNED else every for lens in known}
@@ -140,7 +147,7 @@ def _use(
     command = job.command(
         f"lens {step}", flags | {"layers": None if layers is None else job.layers[names[0]]}
     )
-    return run_lenses(job, command, out, progress)
+    return run_lenses(job, command, out, progress, scheduler)
 
 
 def _layers(owner: str, layers: Layers, held: Sequence[int]) -> list[int]:

@@ -8,15 +8,16 @@ from optablate_lite.api.elicit_results import ElicitResult
 from optablate_lite.api.lens_results import LensResult
 from optablate_lite.api.results import AblationResult
 from optablate_lite.api.trace_results import TraceResult
-from optablate_lite.runs.files import read_run
+from optablate_lite.runs.files import Run, read_run
 
 if TYPE_CHECKING:
+    from optablate_lite.api.binding import Binding
     from optablate_lite.tasks.task import Task
 
+AnyResult = AblationResult | CircuitResult | TraceResult | LensResult | ElicitResult
 
-def load_run(
-    folder: str | Path, model: Any = None, task: "Task | None" = None
-) -> AblationResult | CircuitResult | TraceResult | LensResult | ElicitResult:
+
+def load_run(folder: str | Path, model: Any = None, task: "Task | None" = None) -> AnyResult:
     """Open a finished run folder.
 
     With `model`, a run from any other model is refused, and hooks suit this one in or out of compatibility
@@ -29,6 +30,10 @@ def load_run(
         binding = bind(run.manifest, model, task)
     elif task is not None:
         raise ValueError("Give the model along with the task.")
+    return result_of(run, binding)
+
+
+def result_of(run: Run, binding: "Binding | None" = None) -> AnyResult:
     match run.manifest["job"]:
         case "ablate":
             return AblationResult(run, binding)
@@ -40,4 +45,4 @@ def load_run(
             return ElicitResult(run)
         case "lens":
             return LensResult(run, binding)
-    raise ValueError(f"{folder} was written by a newer optablate-lite. Upgrade to open it.")
+    raise ValueError("This run was written by a newer optablate-lite. Upgrade to open it.")

@@ -44,14 +44,20 @@ class AblationResult(Result):
         from optablate_lite.api.binding import Binding
 
         key = self._key(component, method)
-        return (self._binding or Binding()).hooks(key, self._run.results.arrays["constants"].get(key))
+        return (self._binding or Binding(self._run.manifest)).hooks(
+            key, self._run.results.arrays["constants"].get(key)
+        )
 
     def plot(self, top: int = 20) -> "Figure":
         """The `top` components' gaps under each method, with 95% intervals."""
         from optablate_lite.viz import plot_gaps
 
+        return plot_gaps(self.table, top, self._unit)
+
+    @property
+    def _unit(self) -> str:
         loss = self.manifest["options"]["loss"]["name"]
-        return plot_gaps(self.table, top, "nats" if loss == "kl_divergence" else loss)
+        return "nats" if loss == "kl_divergence" else f"units of {loss}"
 
     def __repr__(self) -> str:
         options, model = self.manifest["options"], self.manifest["model"]["name"]
@@ -59,7 +65,9 @@ class AblationResult(Result):
         return f"<AblationResult: {len(options['components'])} components of {model}, {methods}>"
 
     def _key(self, component: str, method: str) -> str:
-        names = component.strip().lower(), method.strip().lower()
+        spelled = {name.lower(): name for name in self.manifest["options"]["components"]}
+        tidy = "".join(component.lower().split())
+        names = spelled.get(tidy, tidy), method.strip().lower()
         keys = [key.split("/") for key in self._run.results.arrays["losses"]]
         for index, kind in enumerate(("component", "method")):
             if names[index] not in (held := sorted({key[index] for key in keys})):

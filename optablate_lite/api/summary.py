@@ -3,6 +3,7 @@
 import pandas as pd
 
 from optablate_lite.api.result import Result
+from optablate_lite.api.results import AblationResult
 
 _TOP = 10
 _HEADLINES = ("table1", "optimizers", "sharpness")  # the tables that experiments add
@@ -24,7 +25,7 @@ def _effects(result: Result) -> str:
     peaks = table.loc[table.fillna({"aie": 0}).groupby(["site", "position", "window", "method"]).aie.idxmax()]
     return (
         f"The model completes {counts['known']:,} of the {counts['tried']:,} facts tried "
-        f"({result.manifest['samples']['given']:,} given): {counts['train']:,} for training, "
+        f"({result.manifest['samples']['given']:,} given):\n{counts['train']:,} for training, "
         f"{counts['validation']:,} for validation and {counts['test']:,} for testing.\n"
         "The layer with the largest average indirect effect in each panel, with a 95% interval:\n"
         + _written(peaks[["site", "position", "window", "method", "layer", "aie", "low", "high"]])
@@ -67,6 +68,7 @@ def _frontier(result: Result) -> str:
 
 
 def _gaps(result: Result) -> str:
+    assert isinstance(result, AblationResult)
     table, methods = result.table, result.manifest["options"]["methods"]
     ranking = "optimal" if "optimal" in methods else methods[0]
     cells = table.assign(cell=_estimates(table))
@@ -76,7 +78,7 @@ def _gaps(result: Result) -> str:
         len(ranked) > _TOP
     )
     parts = [
-        f"Loss gap in nats ± standard error on {table.n[0]} test prompts{which}:",
+        f"Loss gap in {result._unit} ± standard error on {table.n[0]} test prompts{which}:",
         wide.rename_axis(index=None, columns=None).to_string(),
     ]
     if len(winners := table.winner.value_counts()):

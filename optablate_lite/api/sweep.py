@@ -1,7 +1,9 @@
 """An ablation job as stages of units: means, the fast start, a fit for each component, then scores."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -20,23 +22,59 @@ from optablate_lite.ablation.scoring import Scorer
 from optablate_lite.ablation.sensitivity import expansion_of, gather_statistics, spans
 from optablate_lite.api.job import SubtaskJob
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.components import Component, select_components
+from optablate_lite.engine.clean import AnyEngine
+from optablate_lite.engine.components import Component
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.models import engine_for, require_usable
+from optablate_lite.engine.targets import Target, members, select_targets
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.loop import Schedule
 from optablate_lite.runs.budgets import AblationBudget, choose
 from optablate_lite.runs.files import Arrays, Results
 from optablate_lite.runs.runner import Runner
-from optablate_lite.runs.units import Tensors
+from optablate_lite.runs.units import Tensors, Unit
 from optablate_lite.stats import standard_error
 from optablate_lite.tasks.task import Task
 
 _PASSES = 8  # over a small training set, in the fast start; each pass draws new probes
 
-Means = Mapping[Component, Constant]
-Fits = Mapping[Component, Tensors]
+Means = Mapping[Target, Constant]
+Fits = Mapping[Target, Tensors]
 
 
-class Sweep(SubtaskJob):
+class Scoring(SubtaskJob[AnyEngine]):
+    """A job that ends in `gaps.csv`."""
+
+    loss: Loss
+
+    def score(self, runner: Runner, values: Mapping[tuple[Target, str], Replacement]) -> Arrays:
+        """Each test prompt's gap, by `component/method`."""
+        scorer = Scorer(self.engine, self.test, self.loss)
+
+        def unit(component: Target, value: Replacement, _: Checkpoint) -> Tensors:
+            return {"gaps": scorer.gaps(component, value)}
+
+        found = runner.stage(
+            "score", {f"{c}.{m}": partial(unit, c, value) for (c, m), value in values.items()}
+        )
+        return {f"{c}/{m}": found[f"{c}.{m}"]["gaps"].cpu().numpy() for c, m in values}
+
+    def gaps(self, losses: Arrays, fits: Fits, method: str = "optimal") -> pd.DataFrame:
+        """A row for each of `losses`. Those of `method` say what came of their fit."""
+        notes = {
+            f"{c}/{method}": (int(fit["prompts"]) or len(self.pool), CANDIDATES[int(fit["winner"])])
+            for c, fit in fits.items()
+        }
+        rows = [
+            (*key.split("/"), x.mean(dtype=float), standard_error(x), len(x), *notes.get(key, (None, None)))
+            for key, x in losses.items()
+        ]
+        columns = ["component", "method", "gap", "stderr", "n", "train_prompts", "winner"]
+        return pd.DataFrame(rows, columns=columns).astype({"train_prompts": "Int64"})
+
+
+class Sweep(Scoring):
     def __init__(
         self,
         model: Model,
@@ -49,12 +87,13 @@ class Sweep(SubtaskJob):
         optimizer: str | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__("ablate", model, task, budget, seed)
+        require_usable(model)
+        self.components = select_targets(components, model.cfg.n_layers, model.cfg.n_heads)
+        super().__init__("ablate", model, engine_for(model, self.components), task, budget, seed)
         self.budget, self.loss, engine = budget, loss, self.engine
         self.optimizer = budget.optimizer if optimizer is None else optimizer
         choose("optimizer", self.optimizer, BATCH_SIZES)
         self.methods = select_methods(methods, task.train[0], task.test[0])
-        self.components = select_components(components, engine.n_layers, engine.n_heads)
         self.samples = min(budget.start_samples, _PASSES * len(task.train))
         self.slots = count_slots(constants, self.donor.pool)
         if "resample" in self.methods:
@@ -64,7 +103,7 @@ class Sweep(SubtaskJob):
         if "optimal" in self.methods:
             require_gradient(*trial)
         self.settings["options"] = {
-            "components": list(map(str, self.components)),
+            **describe_targets(engine, self.components),
             "methods": self.methods,
             "constants": constants,
             "optimizer": self.optimizer,
@@ -100,50 +139,46 @@ class Sweep(SubtaskJob):
         return {component: found[str(component)] for component in self.components}
 
     def fit(self, runner: Runner, means: Means, optimizer: str) -> Fits:
-        train, fast = self.task.train, optimizer == "fast"
-        batches = TrainingBatches(self.engine, train, BATCH_SIZES[optimizer], self.samples, self.seed)
-        # The expansion is of KL, so under another loss it cannot tell where steps are needless.
-        min_gap = self.budget.min_gap if self.loss is kl_divergence else 0.0
-        schedule = self.budget.fast if fast else self.budget.adam
-        search = Search(batches, Scorer(self.engine, self.validation, self.loss), schedule, min_gap)
-        if fast:
-            gather = partial(gather_statistics, self.engine, means, train, self.samples, self.seed)
+        train, engine, budget = self.task.train, self.engine, self.budget
+        validation = Scorer(engine, self.validation, self.loss)
+
+        def search(schedule: Schedule, first: int, apart: bool = False) -> Search:
+            batches = TrainingBatches(engine, train, BATCH_SIZES[optimizer], first, self.seed, apart)
+            # The expansion is of KL, so under another loss it cannot tell where steps are needless.
+            return Search(
+                batches, validation, schedule, budget.min_gap if self.loss is kl_divergence else 0.0
+            )
+
+        if optimizer == "adam":
+            fit = search(budget.adam, self.samples).adam
+        else:  # with no fast start, it takes as many steps as Adam does
+            fit = search(
+                replace(budget.adam, averaged=True, min_gain=budget.fast.min_gain), 0, apart=True
+            ).stepwise
+        units: dict[str, Unit] = {str(c): partial(fit, c, means[c]) for c in self.components}
+        single = {c: means[c] for c in self.components if isinstance(c, Component)}
+        if optimizer == "fast" and single and isinstance(engine, Engine):
+            gather = partial(gather_statistics, engine, single, train, self.samples, self.seed)
             parts = {str(span.start): partial(gather, span) for span in spans(self.samples)}
-            gathered = runner.stage("start", parts)
+            gathered, fast = runner.stage("start", parts), search(budget.fast, self.samples).fast
 
-        def unit(component: Component, state: Checkpoint) -> Tensors:
-            if not fast:
-                return search.adam(component, means[component], state)
-            expansion = expansion_of([gathered[name] for name in parts], component)
-            return search.fast(component, means[component], expansion, state)
+            def unit(component: Component, state: Checkpoint) -> Tensors:
+                expansion = expansion_of([gathered[name] for name in parts], component)
+                return fast(component, means[component], expansion, state)
 
-        found = runner.stage("fit" if fast else "adam", {str(c): partial(unit, c) for c in self.components})
+            units |= {str(c): partial(unit, c) for c in single}
+        found = runner.stage("adam" if optimizer == "adam" else "fit", units)
         return {component: found[str(component)] for component in self.components}
 
-    def score(self, runner: Runner, values: Mapping[tuple[Component, str], Replacement]) -> Arrays:
-        """Each test prompt's gap, by `component/method`."""
-        scorer = Scorer(self.engine, self.test, self.loss)
 
-        def unit(component: Component, value: Replacement, _: Checkpoint) -> Tensors:
-            return {"gaps": scorer.gaps(component, value)}
-
-        found = runner.stage(
-            "score", {f"{c}.{m}": partial(unit, c, value) for (c, m), value in values.items()}
-        )
-        return {f"{c}/{m}": found[f"{c}.{m}"]["gaps"].cpu().numpy() for c, m in values}
-
-    def gaps(self, losses: Arrays, fits: Fits, method: str = "optimal") -> pd.DataFrame:
-        """A row for each of `losses`. Those of `method` say what came of their fit."""
-        notes = {
-            f"{c}/{method}": (int(fit["prompts"]) or len(self.pool), CANDIDATES[int(fit["winner"])])
-            for c, fit in fits.items()
+def describe_targets(engine: AnyEngine, targets: Sequence[Target]) -> dict[str, Any]:
+    """For the manifest: what it takes to turn the run's constants into hooks."""
+    described: dict[str, Any] = {"components": list(map(str, targets))}
+    if any(len(members(target)) > 1 for target in targets):
+        described["widths"] = {
+            str(part): engine.width(part) for target in targets for part in members(target)
         }
-        rows = [
-            (*key.split("/"), x.mean(dtype=float), standard_error(x), len(x), *notes.get(key, (None, None)))
-            for key, x in losses.items()
-        ]
-        columns = ["component", "method", "gap", "stderr", "n", "train_prompts", "winner"]
-        return pd.DataFrame(rows, columns=columns).astype({"train_prompts": "Int64"})
+    return described if isinstance(engine, Engine) else described | {"plain_hooks": True}
 
 
 def _curves(fits: Fits) -> pd.DataFrame:

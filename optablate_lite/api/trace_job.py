@@ -9,6 +9,8 @@ from torch import Tensor
 
 from optablate_lite.api.job import Job
 from optablate_lite.api.trace_report import Cell, report
+from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.budgets import TracingBudget
@@ -26,7 +28,7 @@ Panel = tuple[str, str, int]  # a site, a position and a window's size
 _CHUNK = 256  # facts that are tried at once
 
 
-class TraceJob(Job):
+class TraceJob(Job[Engine]):
     inputs = "--facts FILE"
 
     def __init__(
@@ -38,7 +40,7 @@ class TraceJob(Job):
         budget: TracingBudget,
         seed: int,
     ) -> None:
-        super().__init__("trace", model, budget, seed)
+        super().__init__("trace", model, checked_engine(model), budget, seed)
         self.budget, self.methods, layers = budget, methods, self.engine.n_layers
         self.facts = encode_facts(Encoder(model), rows, self.seed)
         self._require_known()

@@ -28,6 +28,7 @@ def trace(
     budget: str = "quick",
     seed: int = 0,
     out: str | Path | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> TraceResult:
     """Corrupt each fact's subject, restore a window around each layer, and measure what returns.
@@ -43,6 +44,7 @@ def trace(
         budget: "quick", "book" or "paper".
         seed: Fixes the split, the noise and the batches.
         out: A folder to save the run in. The same call again resumes it.
+        scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     sizes = whole_numbers("Windows", "1,5", windows)
@@ -53,7 +55,7 @@ def trace(
     chosen, limits = select("method", methods, METHODS), budgets.choose("budget", budget, budgets.TRACING)
     job = TraceJob(model, read_facts(facts), panels, chosen, limits, seed)
     command = job.command("trace", {**flags, "windows": sizes, "methods": chosen})
-    result = TraceResult(job.run(command, out, progress))
+    result = TraceResult(job.run(command, out, progress, scheduler))
     for method in result.table[result.table.aie.isna()].method.unique():
         warnings.warn(
             f"Under {method}, corrupting the subject cost no test fact any probability, so there is "

@@ -26,7 +26,7 @@ Mask = Float[Tensor, "prompt destination source"]
 
 
 class MaskedRun:
-    """One batch under one replacement. Its masks must be 0 outside `edges`: one set, or one for each prompt."""
+    """One batch under one replacement. Masks must be 0 outside `edges`: one set, or one for each prompt."""
 
     def __init__(
         self, network: Network, prompts: Sequence[Prompt], replacement: Replacement, edges: Circuit

@@ -41,6 +41,7 @@ class Step:
     stage: Stage
     reads: Cells
     writes: Cells
+    _kept: tuple[Tensor, ...] = ()
 
     def forward(self, inputs: Streams, deviations: Streams) -> None:
         """Fill in `deviations`. In grad mode, keep what `backward` needs."""
@@ -97,7 +98,8 @@ class Heads(Step):
         q, k, v = projected.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
         positions = torch.arange(len(q), device=q.device)
         q, k = (engine.rotate(x, positions) for x in (q, k))
-        z = scaled_dot_product_attention(*(x.transpose(0, 1)[:, None] for x in (q, k, v)), is_causal=True)
+        q, k, v = (x.transpose(0, 1)[:, None] for x in (q, k, v))
+        z = scaled_dot_product_attention(q, k, v, is_causal=True)
         pairs = (live.flatten().cumsum(0).view_as(live) - 1)[
             self.writes.nodes, self.layout.owners[self.writes.rows]
         ]

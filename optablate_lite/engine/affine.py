@@ -46,6 +46,10 @@ class Affine:
     def _transposed(self) -> Tensor:
         return _pack(self.weight.to(search_dtype(self.bias.device)))
 
+    def __reduce__(self) -> tuple[type, tuple[Tensor, Tensor]]:
+        """A packed weight suits one processor, so a worker packs its own."""
+        return Affine, (self.weight, self.bias)
+
     def rounded(self, dtype: torch.dtype) -> "Affine":
         return Affine(self.weight.to(dtype), self.bias)
 

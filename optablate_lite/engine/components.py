@@ -36,18 +36,3 @@ def split_names(names: Iterable[str]) -> list[str]:
         if isinstance(names, str)
         else list(map(str, names))
     )
-
-
-def select_components(names: Iterable[str] | None, n_layers: int, n_heads: int) -> list[Component]:
-    """The named components (all of them for None), once each and in the model's order."""
-    known = all_components(n_layers, n_heads)
-    if names is None:
-        return known
-    wanted = {name: parse_component(name) for name in split_names(names)}
-    valid = f"This model has heads a0.h0 to a{n_layers - 1}.h{n_heads - 1} and MLPs m0 to m{n_layers - 1}."
-    if not wanted:
-        raise ValueError(f"No components were given. {valid}")
-    for name, component in wanted.items():
-        if component not in known:
-            raise ValueError(f"Unknown component {name!r}. {valid}")
-    return [component for component in known if component in wanted.values()]

@@ -1,6 +1,7 @@
 """The forward pass, a block at a time, on packed rows."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,8 @@ from optablate_lite.engine.activations import ACTIVATIONS
 from optablate_lite.engine.batch import Batch, Heads
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.suffixes import Memory, Suffixes
-from optablate_lite.engine.weights import Model, read_weights
+from optablate_lite.engine.targets import Target, components
+from optablate_lite.engine.weights import Model, context, read_weights
 
 Stream = Float[Tensor, "row d_model"]
 Rows = Batch | Suffixes
@@ -41,7 +43,7 @@ class Engine:
         self.device = self.weights.embed.device
         self.name: str = cfg.model_name
         self.n_layers: int = cfg.n_layers
-        self.context: int = cfg.n_ctx
+        self.context = context(model)
         self.n_heads: int = cfg.n_heads
         self.d_head: int = cfg.d_head
         self.d_model: int = cfg.d_model
@@ -49,15 +51,15 @@ class Engine:
         self.eps: float = cfg.eps
         self.parallel: bool = cfg.parallel_attn_mlp
         self._activation = ACTIVATIONS[cfg.act_fn]
-        self._frequencies = None
-        if cfg.positional_embedding_type == "rotary":
-            # GPT-NeoX rotates only a share of each head, which TransformerLens leaves out of its config.
-            rope = getattr(model.original_model.config, "rope_parameters", None) or {}
-            turned = cfg.rotary_dim or int(cfg.d_head * rope.get("partial_rotary_factor", 1))
-            self._frequencies = cfg.rotary_base ** -(torch.arange(0, turned, 2, device=self.device) / turned)
+        # The model's own rotary frequencies, which may be scaled, or cover only a share of each head.
+        buffers = model.original_model.named_buffers()
+        self._frequencies = next((x.float() for name, x in buffers if name.endswith(".inv_freq")), None)
 
-    def width(self, component: Component) -> int:
-        return self.d_model if component.head is None else self.d_head
+    def width(self, target: Target) -> int:
+        return sum(self.d_model if part.head is None else self.d_head for part in components(target))
+
+    def fingerprint(self) -> str:
+        return self.weights.fingerprint()
 
     def embed(self, batch: Batch) -> Stream:
         return self.place(self.weights.embed[batch.tokens], batch.positions)
@@ -108,6 +110,21 @@ class Engine:
             stream = clean.mid[rows] + change
             stream = stream + self.mlp(layer, stream)
         return stream if last_block else self.run_from(layer + 1, stream, batch)
+
+    def run_together(
+        self, values: Mapping[Component, Tensor], first: int, stream: Stream, batch: Batch
+    ) -> Final:
+        """From the `stream` that enters layer `first`, with `values` at every position but the first."""
+        later, end = (batch.positions > 0)[:, None], 1 + max(component.layer for component in values)
+        for layer in range(first, end):
+            z = self.heads(layer, stream, batch)
+            given = [values.get(Component(layer, head), own) for head, own in enumerate(z.unbind(1))]
+            mid = stream + self.weights.blocks[layer].attn_out(
+                torch.where(later, torch.cat(given, 1), z.flatten(1))
+            )
+            mlp = self.mlp(layer, stream if self.parallel else mid)
+            stream = mid + torch.where(later, values.get(Component(layer), mlp), mlp)
+        return self.run_from(end, stream, batch)
 
     def log_probs(self, final: Final) -> Float[Tensor, "prompt vocab"]:
         return self.weights.unembed(self.norm(final)).log_softmax(-1)

@@ -1,7 +1,7 @@
 """Load a model, and build an engine that is checked against it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -9,10 +9,17 @@ import torch
 from torch import Tensor
 
 from optablate_lite.engine.batch import pack
+from optablate_lite.engine.clean import AnyEngine, clean_run
 from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.plain import PlainEngine, without_dropout
+from optablate_lite.engine.targets import Target, components, members
 from optablate_lite.engine.weights import Model
 
 TOLERANCE = 1e-3
+
+
+class Unsupported(ValueError):
+    """The model runs, but the engine does not compute what it does."""
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -49,12 +56,12 @@ def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     return model.eval()
 
 
-def describe(engine: Engine) -> dict[str, Any]:
+def describe(engine: AnyEngine) -> dict[str, Any]:
     """The model's name (of a folder, only the last part), its fingerprint, and a few of its predictions."""
     local = Path(engine.name).exists() or PurePath(engine.name).is_absolute()
     name = Path(engine.name).resolve().name if local else engine.name
     log_probs = [round(value, 4) for value in _trial(engine)[1][:, :4].flatten().tolist()]
-    return {"name": name, "fingerprint": engine.weights.fingerprint(), "log_probs": log_probs}
+    return {"name": name, "fingerprint": engine.fingerprint(), "log_probs": log_probs}
 
 
 def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
@@ -63,45 +70,59 @@ def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     return one["fingerprint"] == other["fingerprint"] and all(abs(a - b) <= 2 * TOLERANCE for a, b in pairs)
 
 
-def _trial(engine: Engine) -> tuple[Tensor, Tensor]:
+def _trial(engine: AnyEngine) -> tuple[Tensor, Tensor]:
     """Two fixed strings of tokens, and the engine's log-probabilities of what follows them."""
     length = min(16, engine.context)
     tokens = (torch.arange(2 * length).view(2, length) * 7919 + 13) % engine.d_vocab
     batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
-    return tokens, engine.log_probs(engine.run_from(0, engine.embed(batch), batch))
+    return tokens, clean_run(engine, batch).log_probs()
+
+
+def require_usable(model: Model) -> None:
+    if not all(hasattr(model, name) for name in ("cfg", "run_with_hooks", "original_model")):
+        raise ValueError(
+            f"This is a {type(model).__name__}, not a TransformerLens model. `load_model` gives one."
+        )
+    first = next(model.parameters())
+    choose_device(first.device.type)
+    if first.dtype != torch.float32:
+        raise ValueError(
+            f"The model is in {first.dtype}, whose rounding hides most gaps. Load it in torch.float32."
+        )
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise ValueError(f"{model.cfg.model_name} has weights that are NaN or infinite.")
 
 
 @torch.no_grad()
 def checked_engine(model: Model) -> Engine:
     """An engine for `model`, refused unless their log-probabilities agree."""
+    require_usable(model)
+    refusal = (
+        f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
+        "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX or Llama"
+    )
     try:
-        engine = Engine(model)
-    except (AttributeError, KeyError) as error:
-        raise ValueError(
-            f"This is not a TransformerLens model in the style of GPT-2, GPT-NeoX or Llama ({error}). "
-            "`load_model` gives one."
-        ) from error
-    choose_device(engine.device.type)
-    if (dtype := next(model.parameters()).dtype) != torch.float32:
-        raise ValueError(
-            f"The model is in {dtype}, whose rounding hides most gaps. Load it in torch.float32."
-        )
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise ValueError(f"{engine.name} has weights that are NaN or infinite.")
-
-    tokens, ours = _trial(engine)
-    modes = {module: module.training for module in [*model.modules(), *model.original_model.modules()]}
-    try:
-        for module in modes:
-            module.training = False
+        tokens, ours = _trial(engine := Engine(model))
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise Unsupported(f"{refusal}: its weights do not fit ({error}).") from error
+    with without_dropout(model):
         theirs = model(tokens.to(engine.device))[:, -1].log_softmax(-1)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     if not (difference := float((ours - theirs).abs().max())) <= TOLERANCE:
-        raise ValueError(
-            f"Cannot run {engine.name}: our log-probabilities differ from the model's by {difference:.2g} "
-            f"(the limit is {TOLERANCE}). Either it has hooks attached, or its architecture is not in the "
-            "style of GPT-2, GPT-NeoX or Llama."
+        raise Unsupported(
+            f"{refusal}: our log-probabilities differ from its own by {difference:.2g} "
+            f"(the limit is {TOLERANCE})."
         )
+    return engine
+
+
+def engine_for(model: Model, targets: Sequence[Target]) -> AnyEngine:
+    """The engine if it can ablate all of `targets`, and otherwise plain hooks."""
+    try:
+        if all(len(components(target)) == len(members(target)) for target in targets):
+            return checked_engine(model)
+        cause = "the engine has only heads and MLPs"
+    except Unsupported:
+        cause = "the engine does not compute what this model does"
+    engine = PlainEngine(model, targets)
+    warnings.warn(f"Using plain hooks, which are several times slower: {cause}.", stacklevel=4)
     return engine

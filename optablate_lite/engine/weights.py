@@ -6,6 +6,7 @@ written to the residual stream is centred. The model's own tensors are never cha
 
 import hashlib
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,11 +52,20 @@ class Weights:
         return replace(self, blocks=tuple(map(block, self.blocks)), unembed=self.unembed.rounded(dtype))
 
     def fingerprint(self) -> str:
-        """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
         maps = [part for b in self.blocks for part in (b.query, b.key_value, b.attn_out, b.mlp_in, b.mlp_out)]
-        matrices = itertools.chain([self.embed], (part.weight for part in maps))
-        peaks = [(list(m.shape), m[:: max(1, len(m) // 24)].argmax(1).tolist()) for m in matrices]
-        return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
+        return fingerprint(itertools.chain([self.embed], (part.weight for part in maps)))
+
+
+def fingerprint(matrices: Iterable[Tensor]) -> str:
+    """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
+    peaks = [(list(m.shape), m[:: max(1, len(m) // 24)].argmax(1).tolist()) for m in matrices]
+    return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
+
+
+def context(model: Model) -> int:
+    """The longest prompt. Within a sliding window, such as Mistral's, attention is the usual kind."""
+    window = getattr(model.original_model.config, "sliding_window", None)
+    return int(min(model.cfg.n_ctx, window or model.cfg.n_ctx))
 
 
 def centred(stream: Tensor, rms: bool) -> Tensor:

@@ -41,6 +41,7 @@ class Request:
     seed: int
     out: Path
     data_dir: Path | None
+    scheduler: str | None = None
 
     def models(self, stored: list[str]) -> list[str]:
         """Of an experiment that the paper runs on GPT-2 XL."""
@@ -51,7 +52,7 @@ class Request:
 def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.ABLATION)
     sweep = kind(load_model(request.model or "gpt2", request.device), budget, request.seed)
-    yield run_sweep(sweep, _label(sweep, request.name), request.out, progress=True)
+    yield run_sweep(sweep, _label(sweep, request.name), request.out, True, request.scheduler)
 
 
 def _circuits(folders: dict[str, str], request: Request) -> Iterator[Result]:
@@ -59,7 +60,7 @@ def _circuits(folders: dict[str, str], request: Request) -> Iterator[Result]:
     model = load_model(request.model or "gpt2", request.device)
     for task in [TASKS[task](model, request.seed) for task in folders]:
         job, folder = curves_job(model, task, budget, request.seed), request.out / folders[task.name]
-        yield CircuitResult(job.run(_label(job, f"circuits/{task.name}"), folder, progress=True))
+        yield CircuitResult(job.run(_label(job, f"circuits/{task.name}"), folder, True, request.scheduler))
 
 
 def _tracing(request: Request) -> Iterator[Result]:
@@ -68,7 +69,7 @@ def _tracing(request: Request) -> Iterator[Result]:
     def run(model: str) -> Result:
         name = Path(model).resolve().name
         job = tracing_job(load_model(model, request.device), name, rows, budget, request.seed)
-        return TraceResult(job.run(_label(job, "tracing", name), request.out / name, progress=True))
+        return TraceResult(job.run(_label(job, "tracing", name), request.out / name, True, request.scheduler))
 
     return map(run, request.models(list(PANELS)))
 
@@ -79,7 +80,7 @@ def _lenses(request: Request) -> Iterator[Result]:
     def run(model: str) -> Result:
         name = Path(model).resolve().name
         job = Lenses(load_model(model, request.device), name, texts, budget, request.seed)
-        return run_lenses(job, _label(job, "lenses", name), request.out / name, progress=True)
+        return run_lenses(job, _label(job, "lenses", name), request.out / name, True, request.scheduler)
 
     return map(run, request.models(list(LAYERS)))
 
@@ -98,12 +99,14 @@ def _elicitation(request: Request) -> Iterator[Result]:
 
     def fit() -> LensResult:
         job, folder = lenses_to_elicit(loaded, name, texts, lens_budget, request.seed), f"{name}-lenses"
-        return LensResult(job.run(_label(job, "elicitation", folder), request.out / folder, progress=True))
+        return LensResult(
+            job.run(_label(job, "elicitation", folder), request.out / folder, True, request.scheduler)
+        )
 
     yield (fitted := fit())
     job = ElicitJob(loaded, sets, fitted, budget, request.seed)
     job.settings["data"]["source"] = {each.name: SETS[each.name]["source"] for each in sets}
-    yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, progress=True))
+    yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, True, request.scheduler))
 
 
 EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {

@@ -1,5 +1,6 @@
 """Runs a job's stages, in a folder that can be resumed or in memory."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -17,9 +18,19 @@ from optablate_lite.engine.models import same_model
 from optablate_lite.runs import files
 from optablate_lite.runs.files import Manifest, Results, Run
 from optablate_lite.runs.provenance import provenance
-from optablate_lite.runs.units import Cost, InlineExecutor, Output, SavedCheckpoint, Tensors, Unit, execute
+from optablate_lite.runs.units import (
+    Cost,
+    Elsewhere,
+    InlineExecutor,
+    Output,
+    SavedCheckpoint,
+    Tensors,
+    Unit,
+    execute,
+)
 
-_UNITS, _LOCK = "units", ".lock"
+_UNITS, _LOCK, _CHECKPOINT = "units", ".lock", ".checkpoint.safetensors"
+_LONGEST = 150
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 # With the model, what fixes a run's numbers. The rest of the manifest only describes it.
 _IDENTITY = ("job", "data", "seed", "budget", "options", "samples")
@@ -30,6 +41,7 @@ class Runner:
     folder: Path | None
     device: torch.device
     progress: bool
+    elsewhere: Elsewhere | None = None
     costs: dict[str, dict[str, Cost]] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # for the manifest, of samples that the work chose
 
@@ -46,15 +58,17 @@ class Runner:
                 bar.update(min(len(done) + share, len(units)) - bar.n)
 
             def compute(name: str) -> Output:
-                checkpoint = SavedCheckpoint(self._path(stage, f"{name}.checkpoint"), self.device, report)
+                path = paths[name]
+                checkpoint = SavedCheckpoint(path and path.with_suffix(_CHECKPOINT), self.device, report)
                 return Output(units[name](checkpoint), checkpoint.cost())
 
-            missing = {name: partial(compute, name) for name in units if name not in done}
-            for name, output in execute(missing, InlineExecutor()):
+            missing = {name: unit for name, unit in units.items() if name not in done}
+            here = execute({name: partial(compute, name) for name in missing}, InlineExecutor())
+            for name, output in self.elsewhere(missing) if self.elsewhere else here:
                 done[name] = output
                 if path := paths[name]:
                     output.save(path)
-                    path.with_suffix(".checkpoint.safetensors").unlink(missing_ok=True)
+                    path.with_suffix(_CHECKPOINT).unlink(missing_ok=True)
                 report(0)
         self.costs.setdefault(stage, {}).update({name: done[name].cost for name in units})
         return {name: done[name].tensors for name in units}
@@ -76,6 +90,8 @@ class Runner:
         return totals | {"stages": stages, "git_commits": list(dict.fromkeys(filter(None, commits)))}
 
     def _path(self, stage: str, name: str) -> Path | None:
+        if len(name) > _LONGEST:  # of a large set of components, which no file system would take
+            name = hashlib.sha256(name.encode()).hexdigest()
         return self.folder and self.folder / _UNITS / f"{stage}.{name}.safetensors"
 
 
@@ -85,6 +101,7 @@ def run_job(
     out: str | Path | None,
     device: torch.device,
     progress: bool,
+    elsewhere: Elsewhere | None = None,
 ) -> Run:
     """Do whatever `out` still lacks of the job that `settings` describes, and return the finished run."""
     manifest = {"format_version": files.FORMAT_VERSION, "complete": False} | settings | provenance(device)
@@ -92,7 +109,7 @@ def run_job(
     folder = None if out is None else Path(out)
 
     def finish() -> Run:
-        runner = Runner(folder, device, progress)
+        runner = Runner(folder, device, progress, elsewhere)
         results = work(runner)
         done = {"complete": True, "compute": runner.spent(), "files": list(results.files())}
         return Run(manifest | ({"counts": runner.counts} if runner.counts else {}) | done, results)

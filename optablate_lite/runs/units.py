@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, as_completed
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,8 @@ _WORK_PER_SAVE = 50  # a large state is saved less often, so that saving takes a
 
 Tensors = dict[str, Tensor]
 Unit = Callable[[Checkpoint], Tensors]
+# Computes units somewhere else, and gives each one's name and output as soon as it is known.
+Elsewhere = Callable[[Mapping[str, Unit]], Iterator[tuple[str, "Output"]]]
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,11 @@ class InlineExecutor(Executor):
         return future
 
 
-def execute(calls: Mapping[str, Callable[[], Output]], executor: Executor) -> Iterator[tuple[str, Output]]:
+def execute(calls: Mapping[str, partial[Output]], executor: Executor) -> Iterator[tuple[str, Output]]:
     """Each call's name and output, as soon as it is known."""
     pending: dict[Future[Output], str] = {}
     for name, call in calls.items():
-        pending[executor.submit(call)] = name
+        pending[executor.submit(call.func, *call.args)] = name
         for future in [future for future in pending if future.done()]:
             yield pending.pop(future), future.result()
     for future in as_completed(pending):

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.weights import Model
+from optablate_lite.engine.weights import Model, context
 
 MIN_PROMPTS = 5
 TEST_SHARE = 0.25
@@ -44,7 +44,7 @@ class Encoder:
     """A model's tokeniser, made to start every prompt with exactly one BOS token."""
 
     def __init__(self, model: Model) -> None:
-        self.tokenizer, self.context, self.device = model.tokenizer, model.cfg.n_ctx, model.cfg.device
+        self.tokenizer, self.context, self.device = model.tokenizer, context(model), model.cfg.device
         if self.tokenizer is None:
             raise ValueError("The model has no tokeniser, so it cannot read prompts.")
         bos = self.tokenizer.bos_token_id
@@ -120,6 +120,10 @@ class Task:
             raise ValueError("test_counterfactuals need test_prompts.")
         test = None if test_prompts is None else _rows("test_prompts", test_prompts, test_counterfactuals)
         return cls._from_rows(model, "prompts", _rows("prompts", prompts, counterfactuals), test, seed)
+
+    @classmethod
+    def _to_score(cls, model: Model, prompts: Iterable[str]) -> Self:
+        return cls._from_rows(model, "prompts", [], _rows("prompts", prompts, None), 0)
 
     @classmethod
     def _from_rows(

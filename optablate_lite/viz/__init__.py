@@ -3,6 +3,7 @@
 A `gaps` table has the columns component, method, gap, stderr and n, for any components and methods.
 """
 
+from optablate_lite.viz.curves import accuracy_explorer, effects_explorer, faithfulness_explorer, kl_explorer
 from optablate_lite.viz.effects import plot_effects
 from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
 from optablate_lite.viz.figure import show
@@ -15,9 +16,13 @@ from optablate_lite.viz.widgets import knockout_widget, prediction_widget
 
 __all__ = [
     "STYLES",
+    "accuracy_explorer",
     "attention_frame",
     "circuit_explorer",
+    "effects_explorer",
+    "faithfulness_explorer",
     "head_explorer",
+    "kl_explorer",
     "knockout_widget",
     "plot_accuracy",
     "plot_claim",

@@ -22,7 +22,9 @@ def plot_effects(effects: pd.DataFrame) -> Figure:
         ax.set_title(f"{SITES[site]}, {POSITIONS[position]}", size=10)
         ax.set(ylim=(0, None), visible=len(panel) > 0)
         ax.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.supxlabel(f"Layer at the centre of a window of {effects['window'].iloc[0]}", size=10)
-    figure.supylabel("Lost probability that returns (AIE),\nwith its 95% interval", size=10, ha="center")
+    figure.supxlabel(
+        f"Layer at the centre of a window of {effects['window'].iloc[0]} (bands are 95% intervals)", size=10
+    )
+    figure.supylabel("Lost probability that returns (AIE)", size=10)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure

@@ -50,13 +50,13 @@ def explorer(name: str, title: str, height: int, **data: object) -> Frame:
     return Frame(title, height, body)
 
 
-def head_explorer(gaps: pd.DataFrame) -> Frame:
+def head_explorer(gaps: pd.DataFrame, unit: str = "nats") -> Frame:
     """A layer × head map of `gaps`, in which each gap splits into deletion and spoofing."""
     cells: dict[str, dict[str, list[float]]] = {}
     for row in gaps.fillna({"stderr": 0}).to_dict("records"):
         cells.setdefault(row["component"], {})[row["method"]] = [row["gap"], 1.96 * row["stderr"]]
     title = "Loss gaps by layer and head"
-    return explorer("heads", title, 620, cells=cells, methods=in_order(gaps["method"]))
+    return explorer("heads", title, 620, cells=cells, methods=in_order(gaps["method"]), unit=unit)
 
 
 def circuit_explorer(

@@ -66,15 +66,18 @@ def band(
     ax.grid(True, axis="y")
 
 
-def show(figure: Figure, *, alt: str, caption: str) -> None:
-    """Display `figure` with alt text and a caption, both plain text, on white in any theme."""
-    from IPython import display
-
-    html = (
+def captioned(figure: Figure, alt: str, caption: str) -> str:
+    """HTML of `figure` with alt text and a caption, both plain text, on white in any theme."""
+    return (
         '<figure class="optablate" style="margin: 1em 0; max-width: 46em">'
         f'<img src="data:image/png;base64,{b64encode(png(figure, dpi=200)).decode()}" alt="{escape(alt)}" '
         'style="width: 100%; border: 6px solid white; border-radius: 6px; box-sizing: border-box">'
         '<figcaption class="tex2jax_ignore mathjax_ignore" style="margin-top: 0.5em; font-size: 0.9em">'
         f"{escape(caption)}</figcaption></figure>"
     )
-    display.publish_display_data({"text/html": html, "text/plain": alt})
+
+
+def show(figure: Figure, *, alt: str, caption: str) -> None:
+    from IPython import display
+
+    display.publish_display_data({"text/html": captioned(figure, alt, caption), "text/plain": alt})

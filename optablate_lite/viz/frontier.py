@@ -69,6 +69,6 @@ def _scale(ax: Axes, which: str, values: pd.Series) -> None:
     """Logarithmic, with plain numbers, where the values are positive and spread out."""
     axis = ax.xaxis if which == "x" else ax.yaxis
     axis.grid()
-    if 0 < 2 * values.min() <= values.max():
+    if 0 < 4 * values.min() <= values.max():
         ax.set(**{f"{which}scale": "log"})
         plain_ticks(axis, values.max() / values.min())

@@ -48,7 +48,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(max(sizes.min(), sizes.max() / 1e3))))
         ax.autoscale(axis="x")
         ax.axvline(0, color=GREY, linewidth=0.8)
-    label_rows(ax, list(table.index))
+    label_rows(ax, [name if len(name) <= 36 else f"{name[:35]}…" for name in table.index])
     ax.set_xlabel(f"Loss gap ({unit}), with its 95% interval")
     figure.legend(loc="outside upper center", ncols=6, frameon=False, columnspacing=1, handletextpad=0.2)
     return figure

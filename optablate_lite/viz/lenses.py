@@ -13,6 +13,8 @@ INTERVENTIONS = {
     "project_basis": "Project out a basis direction",
     "resample_basis": "Resample the top basis directions",
 }
+METRICS = {"magnitude_correlation": "Magnitude correlation", "direction_similarity": "Direction similarity"}
+DEMOS = {"correct": "True labels", "permuted": "False labels"}
 
 
 def plot_lenses(kl: pd.DataFrame) -> Figure:
@@ -21,7 +23,7 @@ def plot_lenses(kl: pd.DataFrame) -> Figure:
     for lens, curve in kl.groupby("lens", sort=False):
         margin = 1.96 * curve["stderr"]
         band(ax, LENSES[str(lens)], curve["layer"], curve["kl"], curve["kl"] - margin, curve["kl"] + margin)
-    ax.set(xlabel="Layer", ylabel="KL(model ‖ lens) in nats, with its 95% interval", yscale="log")
+    ax.set(xlabel="Layer", ylabel="KL(model ‖ lens) in nats,\nwith its 95% interval", yscale="log")
     ax.yaxis.set_major_formatter("{x:g}")
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
@@ -49,9 +51,7 @@ def plot_accuracy(accuracy: pd.DataFrame) -> Figure:
     """One data set, with a panel for each kind of demonstration and the model's own accuracy as a line."""
     figure, axes = panels(3.4, 1, 2)
     axes[1].sharey(axes[0])
-    for ax, (demos, title) in zip(
-        axes, {"correct": "True labels", "permuted": "False labels"}.items(), strict=True
-    ):
+    for ax, (demos, title) in zip(axes, DEMOS.items(), strict=True):
         for lens, curve in accuracy[accuracy["demos"] == demos].groupby("lens", sort=False):
             if lens == "model":
                 ax.axhline(curve["accuracy"].iloc[0], c=INK, ls="--", lw=1, label="The model's output")
@@ -59,6 +59,6 @@ def plot_accuracy(accuracy: pd.DataFrame) -> Figure:
             else:
                 band(ax, LENSES[str(lens)], curve["layer"], curve["accuracy"], curve["low"], curve["high"])
         ax.set(title=title, xlabel="Layer")
-    axes[0].set_ylabel("Calibrated accuracy, with its 95% interval")
+    axes[0].set_ylabel("Calibrated accuracy,\nwith its 95% interval")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure

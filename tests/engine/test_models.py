@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.engine.components import select_components
 from optablate_lite.engine.models import checked_engine, choose_device, describe, same_model
+from optablate_lite.engine.targets import select_targets
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
@@ -19,7 +19,7 @@ def test_a_model_of_the_same_shape_has_another_fingerprint_and_no_path_in_its_na
 
 def test_a_model_that_the_engine_does_not_match_is_refused(model):
     hooks = [("blocks.1.hook_mlp_out", lambda value, hook: 2 * value)]
-    with model.hooks(hooks), pytest.raises(ValueError, match="differ from the model's"):
+    with model.hooks(hooks), pytest.raises(ValueError, match="differ from its own"):
         checked_engine(model)
 
 
@@ -46,10 +46,10 @@ def test_the_default_device_is_never_mps(monkeypatch, cuda, expected):
 
 @pytest.mark.parametrize("names", [["m1", " A0.H2", "m1"], "m1, a0.h2,"])
 def test_components_come_once_each_in_the_models_order(names):
-    assert list(map(str, select_components(names, 2, 3))) == ["a0.h2", "m1"]
+    assert list(map(str, select_targets(names, 2, 3))) == ["a0.h2", "m1"]
 
 
 @pytest.mark.parametrize("names", [["a2.h0"], ["a0.h3"], ["m2"], ["9.9"], ["m-1"], []])
 def test_an_unknown_component_is_refused_with_the_range(names):
     with pytest.raises(ValueError, match=r"a0\.h0 to a1\.h2 and MLPs m0 to m1"):
-        select_components(names, 2, 3)
+        select_targets(names, 2, 3)

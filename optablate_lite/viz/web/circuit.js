@@ -2,23 +2,8 @@
 const { tasks, searches, layers, heads, styles } = DATA;
 const PORTS = { q: ["query", "#8A5CD0"], k: ["key", "#B8860B"], v: ["value", "#1C9AA8"], "": ["MLP or logits", "#8b93a1"] };
 const [STEP, RISE, LEFT] = [26, 34, 44];
-const number = (x) => `${Number(x.toPrecision(3))}`;
 const task = () => tasks[$("task").value];
 const point = () => task().points[$("point").value];
-
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS($("drawing").namespaceURI, tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-const label = (x, y, text, anchor = "middle") => svg("text", { x, y, "text-anchor": anchor }, text);
-
-// Refills a menu, and keeps its choice if that is still on offer.
-function offer(id, options) {
-  const before = $(id).value;
-  $(id).replaceChildren(...options.map(([value, text]) => el("option", { value, selected: `${value}` === before }, text)));
-}
 
 // The input is at the bottom and the logits at the top. An MLP stands above its layer's heads, to their right.
 function place(node) {
@@ -117,7 +102,7 @@ function drawCurves() {
     ...across.flatMap((tick) => [svg("path", { d: `M${x(tick)} 20V184`, class: "grid" }), label(x(tick), 198, number(tick))]),
     ...up.flatMap((tick) => [svg("path", { d: `M42 ${y(tick)}H292`, class: "grid" }), label(38, y(tick) + 4, number(tick), "end")]),
     label(0, 11, "Loss gap (nats)", "start"),
-    label(167, 215, "Edges (◆ is the hand-found circuit)"),
+    label(167, 215, points.some(({ search }) => search === "manual") ? "Edges (◆ is the hand-found circuit)" : "Edges"),
     ...lines,
     ...marks,
   );
@@ -151,6 +136,7 @@ function showAblation(index) {
 }
 
 function showTask() {
+  $("rings").hidden = !Object.keys(task().roles).length;
   offer("ablation", task().ablations.map((ablation) => [ablation, styles[ablation].label]));
   showAblation();
 }

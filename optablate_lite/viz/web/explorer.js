@@ -23,3 +23,27 @@ function drawScale(low, high) {
   const ramp = el("i", { style: `background: linear-gradient(90deg, ${SCALE.map((c) => `rgb(${c})`)})` });
   $("scale").replaceChildren(low, ramp, high);
 }
+
+const number = (x) => (x !== 0 && Math.abs(x) < 1e-4 ? x.toExponential(1) : `${Number(x.toPrecision(3))}`);
+
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS(document.querySelector("svg").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+const label = (x, y, text, anchor = "middle") => svg("text", { x, y, "text-anchor": anchor }, text);
+
+// Refills a menu, and keeps its choice if that is still on offer.
+function offer(id, options) {
+  const before = $(id).value;
+  $(id).replaceChildren(...options.map(([value, text]) => el("option", { value, selected: `${value}` === before }, text)));
+}
+
+// An axis that puts `low` and `high` at the pixels `from` and `to`: its map, and round ticks at least `least` apart.
+function linear(low, high, from, to, least = 0) {
+  const decade = 10 ** Math.floor(Math.log10((high - low) / 7));
+  const step = Math.max(least, [1, 2, 5, 10].map((times) => times * decade).find((each) => each >= (high - low) / 7));
+  const ticks = Array.from({ length: 8 }, (_, i) => (Math.ceil(low / step) + i) * step).filter((tick) => tick <= high);
+  return [(value) => from + ((to - from) * (value - low)) / (high - low), ticks];
+}

@@ -1,7 +1,7 @@
 // cells[component][method] is [gap, half-width of its 95% interval].
-const { cells, methods, styles } = DATA;
+const { cells, methods, styles, unit } = DATA;
+$("unit").textContent = unit;
 const names = Object.keys(cells);
-const number = (x) => (x !== 0 && Math.abs(x) < 1e-4 ? x.toExponential(1) : `${Number(x.toPrecision(3))}`);
 const gapOf = (name, method) => cells[name][method]?.[0] ?? NaN;
 const spoofing = (name, method) => gapOf(name, method) - gapOf(name, "optimal");
 const splits = (method) => styles[method].total && method !== "optimal" && methods.includes("optimal");
@@ -66,7 +66,7 @@ function paint() {
     Object.assign(buttons[name], { title, ariaLabel: title, style, className: known ? "" : "blank" });
   }
   if (isShare) drawScale("0%", "100%");
-  else drawScale(`≤ ${number(10 ** least)}`, `${number(10 ** most)} nats (log scale)`);
+  else drawScale(`≤ ${number(10 ** least)}`, `${number(10 ** most)} ${unit} (log scale)`);
   $("meaning").textContent = meaning;
 }
 

@@ -1,0 +1,71 @@
+// A panel has a choice for each menu, and lines of [layer, value, low, high]. Layer -1 marks a level.
+const { menus, panels, looks, quantity, shares } = DATA;
+const written = (value) => (shares ? `${(100 * value).toFixed(1)}%` : number(value));
+// Greys would vanish in the dark theme, so they follow the text's colour.
+const color = (name) => ({ "#4B5563": "var(--muted)", "#222832": "var(--ink)" })[looks[name].color] ?? looks[name].color;
+let lines, layers;
+
+// Each menu offers what goes with the choices before it.
+function choose() {
+  let left = panels;
+  menus.forEach((_, i) => {
+    offer(`menu${i}`, [...new Set(left.map(({ choices }) => choices[i]))].map((choice) => [choice, choice]));
+    $(`menu${i}`).disabled = $(`menu${i}`).length < 2;
+    left = left.filter(({ choices }) => choices[i] === $(`menu${i}`).value);
+  });
+  lines = Object.entries(left[0].lines).filter(([, points]) => points.length);
+  const all = lines.flatMap(([, points]) => points.map(([layer]) => layer));
+  layers = [...new Set(all)].filter((layer) => layer >= 0).sort((a, b) => a - b);
+  $("layer").max = layers.length - 1;
+  $("layer").disabled = layers.length < 2;
+  draw();
+}
+
+function draw() {
+  const chosen = layers[$("layer").value];
+  const ends = lines.flatMap(([, points]) => points.flatMap(([, ...values]) => values));
+  const [first, last] = [layers[0] - 0.3, layers.at(-1) + 0.3];
+  const [x, across] = linear(first, last, 44, 396, 1);
+  const [low, high] = [Math.min(...ends), Math.max(...ends)];
+  const [y, up] = linear(low - 0.03 * (high - low) - 1e-3, high + 0.03 * (high - low) + 1e-3, 234, 22);
+  const drawn = lines.flatMap(([name, points]) => {
+    const level = points[0][0] < 0;
+    const along = level ? [first, last].map((layer) => [layer, ...points[0].slice(1)]) : points;
+    const path = (column) => along.map((point) => `${x(point[0])},${y(point[column])}`);
+    const [stroke, fill] = [`stroke: ${color(name)}`, `fill: ${color(name)}`];
+    return [
+      svg("polygon", { points: [...path(2), ...path(3).reverse()].join(" "), style: fill, opacity: 0.18 }),
+      svg("polyline", { points: path(1).join(" "), fill: "none", style: stroke, "stroke-width": 2, "stroke-dasharray": level ? "5 4" : "" }),
+      ...(level ? [] : points).map(([layer, value]) => svg("circle", { cx: x(layer), cy: y(value), r: layer === chosen ? 4.5 : 2.5, style: fill })),
+    ];
+  });
+  $("chart").ariaLabel = `${quantity} at each layer`;
+  $("chart").replaceChildren(
+    ...up.map((tick) => svg("path", { d: `M44 ${y(tick)}H396`, class: "grid" })),
+    ...up.map((tick) => label(40, y(tick) + 4, shares ? `${number(100 * tick)}%` : number(tick), "end")),
+    ...across.map((tick) => label(x(tick), 249, tick)),
+    layers.length ? svg("path", { d: `M${x(chosen)} 22V234`, class: "grid", "stroke-width": 2 }) : "",
+    ...drawn,
+    label(0, 11, quantity, "start"),
+    label(220, 266, layers.length ? "Layer" : "Nothing was measured here"),
+  );
+  $("chart").onclick = ({ offsetX }) => {
+    const away = layers.map((layer) => Math.abs(x(layer) - (400 * offsetX) / $("chart").clientWidth));
+    $("layer").value = away.indexOf(Math.min(...away));
+    draw();
+  };
+
+  $("at").textContent = `Layer ${chosen ?? ""}`;
+  $("readings").replaceChildren(
+    ...lines.map(([name, points]) => {
+      const [, value, from, to] = points.find(([layer]) => layer === chosen || layer < 0) ?? [];
+      const reading = value === undefined ? ["not measured here"] : [el("b", {}, written(value)), ` (${written(from)} to ${written(to)})`];
+      return el("p", {}, el("i", { className: "swatch", style: `background: ${color(name)}` }), looks[name].label, el("br"), ...reading);
+    }),
+  );
+}
+
+$("menus").append(...menus.map((name, i) => el("label", {}, `${name} `, el("select", { id: `menu${i}`, onchange: choose }))));
+$("layer").oninput = draw;
+$("layer").value = 0;
+choose();

@@ -1,0 +1,85 @@
+"""Jobs on a real Dask cluster of processes, on loopback."""
+
+import os
+import signal
+import sys
+
+import pandas as pd
+import pytest
+from distributed import LocalCluster
+
+import optablate_lite as oa
+from optablate_lite.runs.units import Output
+from optablate_lite.tasks.ioi import WORDS
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **options) as cluster:
+        yield cluster
+
+
+def assert_alike(there, here):
+    for name, table in here.tables.items():
+        timeless = [each.drop(columns="seconds", errors="ignore") for each in (there.tables[name], table)]
+        pd.testing.assert_frame_equal(*timeless, rtol=1e-4, atol=1e-6)
+
+
+def test_every_job_gives_the_numbers_of_a_local_run(cluster, model, task, small_budget, facts_of, documents):
+    lenses = oa.fit_lens(model, documents, layers=2, budget=small_budget)
+    examples = [(word, "Mary" if i % 2 else "John") for i, word in enumerate(WORDS["names"][:60])]
+    for job, *arguments in [
+        (oa.ablate, task, "a0.h1,m0+m1"),
+        (oa.find_circuit, task, "optimal", 20),
+        (oa.trace, facts_of(model), "attn", "last"),
+        (oa.fit_lens, documents, None, 2),
+        (oa.lens_faithfulness, documents, lenses),
+        (oa.elicit, examples, lenses),
+    ]:
+        there = job(model, *arguments, budget=small_budget, scheduler=cluster.scheduler_address)
+        assert_alike(there, job(model, *arguments, budget=small_budget))
+
+
+def test_a_worker_killed_in_the_middle_of_a_unit_changes_nothing(
+    cluster, model, task, small_budget, tmp_path, monkeypatch
+):
+    client, marker, saved = os.getpid(), tmp_path / "killed", []
+
+    def fatal(full, ablated):
+        if os.getpid() != client and ablated.requires_grad and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return (full.exp() * (full - ablated)).sum(-1)
+
+    monkeypatch.setattr(
+        Output, "save", lambda self, path, save=Output.save: (saved.append(path), save(self, path))
+    )
+    options = {"components": "a0.h1,a1.h0,m1", "loss": fatal, "budget": small_budget}
+    there = oa.ablate(model, task, out=tmp_path / "run", scheduler=cluster.scheduler_address, **options)
+    assert marker.exists()
+    assert len(saved) == len(set(saved)) > 20
+    assert_alike(there, oa.ablate(model, task, **options))
+
+
+def test_a_workers_refusal_reaches_the_user(cluster, model, task, small_budget):
+    def fragile(full, ablated, prompts):
+        return (full - ablated).sum(-1) / (len(prompts) <= 2)
+
+    with pytest.raises(ValueError, match="NaN or infinite on the prompt"):
+        oa.ablate(
+            model, task, "m1", "zero", loss=fragile, budget=small_budget, scheduler=cluster.scheduler_address
+        )
+
+
+def test_a_bad_address_plain_hooks_and_a_missing_extra_are_refused_before_any_file(
+    model, task, tmp_path, monkeypatch
+):
+    with pytest.raises(ValueError, match="No Dask scheduler answers at nonsense://"):
+        oa.ablate(model, task, "m1", out=tmp_path, scheduler="nonsense://")
+    with pytest.warns(UserWarning, match="plain hooks"), pytest.raises(ValueError, match="cannot be sent"):
+        oa.ablate(model, task, "blocks.1.hook_resid_pre", out=tmp_path, scheduler="nonsense://")
+    monkeypatch.setitem(sys.modules, "optablate_lite.runs.cluster", None)
+    with pytest.raises(ValueError, match="`cluster` extra"):
+        oa.ablate(model, task, "m1", out=tmp_path, scheduler="nonsense://")
+    assert not list(tmp_path.iterdir())
