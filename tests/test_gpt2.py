@@ -9,6 +9,7 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
+from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.experiments.circuits import GPT2_SMALL
@@ -68,6 +69,10 @@ def test_greater_than_prompts_are_as_published(gpt2):
         assert "01" < digits < "99"
         centuries.add(century)
     assert len(centuries) == 9
+
+
+def test_gpt2_is_searched_in_bf16_where_the_processor_has_it(engine):
+    assert engine.search_dtype == search_dtype(engine.device)
 
 
 def test_the_hand_found_circuits_are_tied_to_this_model(engine):

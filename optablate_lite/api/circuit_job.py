@@ -30,7 +30,6 @@ from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.circuits.replacements import source_statistics, widths
 from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
-from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
@@ -91,7 +90,7 @@ class CircuitJob(SubtaskJob[Engine]):
 
     @cached_property
     def rough(self) -> Evaluator:
-        dtype = search_dtype(self.engine.device)
+        dtype = self.engine.search_dtype
         return self.exact if dtype == torch.float32 else Evaluator(Network(self.engine, dtype))
 
     def work(self, runner: Runner) -> Results:

@@ -31,10 +31,13 @@ def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Affine:
-    """Takes and gives fp32. Values are multiplied in the weight's precision, gradients in `search_dtype`."""
+    """Takes and gives fp32.
 
-    def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, " d_out"]) -> None:
-        self.bias = bias
+    Values are multiplied in the weight's precision, and gradients in `search_dtype` unless `fine`.
+    """
+
+    def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Tensor, fine: bool = False) -> None:
+        self.bias, self._fine = bias, fine
         packs = _uses_onednn(weight.device) and weight.dtype in (torch.float32, search_dtype(weight.device))
         self._weight = _pack(weight.T) if packs else weight.contiguous().float()
 
@@ -44,14 +47,14 @@ class Affine:
 
     @cached_property
     def _transposed(self) -> Tensor:
-        return _pack(self.weight.to(search_dtype(self.bias.device)))
+        return _pack(self.weight if self._fine else self.weight.to(search_dtype(self.bias.device)))
 
-    def __reduce__(self) -> tuple[type, tuple[Tensor, Tensor]]:
+    def __reduce__(self) -> tuple[type, tuple[Tensor, Tensor, bool]]:
         """A packed weight suits one processor, so a worker packs its own."""
-        return Affine, (self.weight, self.bias)
+        return Affine, (self.weight, self.bias, self._fine)
 
     def rounded(self, dtype: torch.dtype) -> "Affine":
-        return Affine(self.weight.to(dtype), self.bias)
+        return Affine(self.weight.to(dtype), self.bias, fine=dtype == torch.float32)
 
     def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
         if not self._weight.is_mkldnn:

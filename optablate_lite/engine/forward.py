@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from optablate_lite.engine.activations import ACTIVATIONS
+from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.batch import Batch, Heads
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.suffixes import Memory, Suffixes
@@ -50,6 +51,7 @@ class Engine:
         self.d_vocab: int = len(self.weights.unembed.bias)
         self.eps: float = cfg.eps
         self.parallel: bool = cfg.parallel_attn_mlp
+        self._bears_bf16 = True
         self._activation = ACTIVATIONS[cfg.act_fn]
         # The model's own rotary frequencies, which may be scaled, or cover only a share of each head.
         buffers = model.original_model.named_buffers()
@@ -145,6 +147,14 @@ class Engine:
         if memory is not None:
             memory.append((k, v))
         return rows.attend(layer, q, k, v, last_only)
+
+    @property
+    def search_dtype(self) -> torch.dtype:
+        return search_dtype(self.device) if self._bears_bf16 else torch.float32
+
+    def forgo_bf16(self) -> None:
+        """From now on, searches and gradients are in fp32 too."""
+        self._bears_bf16, self.weights = False, self.weights.rounded(torch.float32)
 
     def rounded(self, dtype: torch.dtype) -> "Engine":
         """The same engine, with its products taken in `dtype`."""

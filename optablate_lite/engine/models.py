@@ -15,7 +15,10 @@ from optablate_lite.engine.plain import PlainEngine, without_dropout
 from optablate_lite.engine.targets import Target, components, members
 from optablate_lite.engine.weights import Model
 
-TOLERANCE = 1e-3
+# In nats of KL. Pythia's attention scores are so large that its own rounding in fp32 comes to 1e-7, which
+# moves a log-probability by up to 0.004, and that bf16 ruins its predictions.
+_TOLERANCE, _BF16_TOLERANCE = 1e-5, 5e-3
+_EDIT = 0.02  # of a log-probability
 
 
 class Unsupported(ValueError):
@@ -67,7 +70,7 @@ def describe(engine: AnyEngine) -> dict[str, Any]:
 def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """A fingerprint survives rounding, and so small edits too. The predictions show those."""
     pairs = zip(one["log_probs"], other["log_probs"], strict=True)
-    return one["fingerprint"] == other["fingerprint"] and all(abs(a - b) <= 2 * TOLERANCE for a, b in pairs)
+    return one["fingerprint"] == other["fingerprint"] and all(abs(a - b) <= _EDIT for a, b in pairs)
 
 
 def _trial(engine: AnyEngine) -> tuple[Tensor, Tensor]:
@@ -76,6 +79,11 @@ def _trial(engine: AnyEngine) -> tuple[Tensor, Tensor]:
     tokens = (torch.arange(2 * length).view(2, length) * 7919 + 13) % engine.d_vocab
     batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
     return tokens, clean_run(engine, batch).log_probs()
+
+
+def _divergence(one: Tensor, other: Tensor) -> float:
+    one, other = (x.double().log_softmax(-1) for x in (one, other))
+    return float((one.exp() * (one - other)).sum(-1).mean())
 
 
 def require_usable(model: Model) -> None:
@@ -95,7 +103,7 @@ def require_usable(model: Model) -> None:
 
 @torch.no_grad()
 def checked_engine(model: Model) -> Engine:
-    """An engine for `model`, refused unless their log-probabilities agree."""
+    """An engine for `model`, refused unless their predictions agree."""
     require_usable(model)
     refusal = (
         f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
@@ -106,12 +114,14 @@ def checked_engine(model: Model) -> Engine:
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Unsupported(f"{refusal}: its weights do not fit ({error}).") from error
     with without_dropout(model):
-        theirs = model(tokens.to(engine.device))[:, -1].log_softmax(-1)
-    if not (difference := float((ours - theirs).abs().max())) <= TOLERANCE:
+        theirs = model(tokens.to(engine.device))[:, -1]
+    if not (difference := _divergence(theirs, ours)) <= _TOLERANCE:
         raise Unsupported(
-            f"{refusal}: our log-probabilities differ from its own by {difference:.2g} "
-            f"(the limit is {TOLERANCE})."
+            f"{refusal}: our predictions differ from its own by {difference:.2g} nats "
+            f"(the limit is {_TOLERANCE})."
         )
+    if not _divergence(ours, _trial(engine.rounded(torch.bfloat16))[1]) <= _BF16_TOLERANCE:
+        engine.forgo_bf16()
     return engine
 
 

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.forward import Engine, Stream
 from optablate_lite.lenses.lens import affine, without_attention
 from optablate_lite.lenses.moments import Regression, Square, whitener
@@ -33,7 +32,7 @@ class LensFit:
 class Fitter:
     def __init__(self, samples: TrainingSamples, validation: LastTokens, seed: int) -> None:
         self.samples, self.validation, self.seed, self.engine = samples, validation, seed, samples.engine
-        self.rough = self.engine.rounded(search_dtype(self.engine.device))
+        self.rough = self.engine.rounded(self.engine.search_dtype)
 
     def tuned(self, layer: int, fit: LensFit, state: Checkpoint) -> Fit:
         """Starts from a regression onto the last stream, whose length the final norm makes irrelevant."""

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
@@ -51,7 +50,7 @@ class Trainer:
 
     @cached_property
     def _rough(self) -> Engine:
-        return self.engine.rounded(search_dtype(self.engine.device))
+        return self.engine.rounded(self.engine.search_dtype)
 
     @cached_property
     def _validation(self) -> list[CleanFacts]:

@@ -102,7 +102,7 @@ def test_a_saved_run_refuses_another_model_or_task(model, load, result, folder):
 def test_a_folder_holds_no_path_and_opens_without_torch(result, folder, model_folder):
     manifest = (folder / "manifest.json").read_text()
     assert sorted(path.name for path in folder.iterdir()) == sorted(
-        [*json.loads(manifest)["files"], "manifest.json"]
+        [*json.loads(manifest)["files"], "manifest.json", "report.html"]
     )
     assert str(folder.parent) not in manifest
     assert str(model_folder().parent) not in manifest

@@ -130,8 +130,10 @@ def test_an_interrupted_search_ends_as_an_unbroken_one(
         oa.find_circuit(
             model, task, ablation, [150, 200], search=search, budget=small_budget, out=tmp_path / name
         )
-        files = [path for path in sorted((tmp_path / name).rglob("*.*")) if path.name != "manifest.json"]
-        return [path.read_bytes() for path in files]
+        timed = ("manifest.json", "report.html")
+        return [
+            path.read_bytes() for path in sorted((tmp_path / name).rglob("*.*")) if path.name not in timed
+        ]
 
     def interrupt(self, share, reached=units.SavedCheckpoint.reached):
         reached(self, share)

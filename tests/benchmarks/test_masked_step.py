@@ -10,7 +10,6 @@ from optablate_lite.circuits.problem import Evaluator
 from optablate_lite.circuits.replacements import Background, source_statistics
 from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
-from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.batch import pack
 from optablate_lite.engine.models import checked_engine
 
@@ -29,7 +28,9 @@ def plain(network, prompt, mask, means, full):
         x = x + torch.einsum("ds,spm->dpm", mask[stage.destinations, : stage.reads], sources)
         if stage.kind == "heads":
             weight, bias, out = network.heads[layer]
-            z = batch.attend(layer, *(engine.norm(x) @ weight + bias).transpose(0, 1).chunk(3, dim=1), False)
+            z = batch.attend(
+                layer, *(engine.norm(x) @ weight + bias[:, None]).transpose(0, 1).chunk(3, dim=1), False
+            )
             deviations.append((z - base.blocks[layer].z[base.rows]).transpose(0, 1) @ out)
         elif stage.kind == "mlp":
             deviations.append((engine.mlp(layer, x[0]) - base.blocks[layer].mlp[base.rows])[None])
@@ -38,7 +39,7 @@ def plain(network, prompt, mask, means, full):
 
 def test_a_masked_step_against_plain_autograd(gpt2):
     engine, prompts = checked_engine(gpt2), oa.ioi(gpt2).train[:PROMPTS]
-    exact, dtype = Evaluator(network := Network(engine)), search_dtype(engine.device)
+    exact, dtype = Evaluator(network := Network(engine)), engine.search_dtype
     graph, means = network.graph, source_statistics(engine, [prompt.tokens for prompt in prompts])["mean"]
     # Edges drawn at random leave nearly every head live, which is the slowest case.
     draws = torch.rand(1 + PROMPTS, graph.n_edges, generator=torch.Generator().manual_seed(0))
@@ -48,9 +49,9 @@ def test_a_masked_step_against_plain_autograd(gpt2):
     mask[:, :, 0] = graph.possible[:, 0]
 
     rough = Evaluator(Network(engine, dtype))
-    rough.gradients(prompts, mask, means)  # computes the full runs, which a search does once
+    rough.gradients(prompts, mask, means, mask > 0)  # computes the full runs, which a search does once
     began = time.perf_counter()
-    rough.gradients(prompts, mask, means)
+    rough.gradients(prompts, mask, means, mask > 0)
     ours, full = time.perf_counter() - began, exact.full(prompts)
     began = time.perf_counter()
     theirs = torch.stack(
@@ -58,5 +59,5 @@ def test_a_masked_step_against_plain_autograd(gpt2):
     )
     print(f"\nA masked prompt: {1000 * ours / PROMPTS:.0f} ms in {dtype}.")
     print(f"Plain autograd in fp32: {1000 * (time.perf_counter() - began) / PROMPTS:.0f} ms.")
-    found = exact.gradients(prompts, mask, means).edges
+    found = exact.gradients(prompts, mask, means, mask > 0).edges
     assert (found - theirs)[mask > 0].norm() < 0.005 * theirs[mask > 0].norm()

@@ -12,7 +12,7 @@ TEXTS = [f"Then {number} walked to the" for number in range(20)]
 def with_tokenizer(model, change):
     tokenizer = copy.deepcopy(model.tokenizer)
     change(tokenizer)
-    return SimpleNamespace(tokenizer=tokenizer, cfg=model.cfg)
+    return SimpleNamespace(tokenizer=tokenizer, cfg=model.cfg, original_model=model.original_model)
 
 
 def adds_bos(tokenizer):

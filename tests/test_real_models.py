@@ -1,0 +1,69 @@
+"""The engine on a real model of each other family."""
+
+import pytest
+import torch
+
+import optablate_lite as oa
+from optablate_lite.engine.affine import search_dtype
+from optablate_lite.engine.batch import pack
+from optablate_lite.engine.clean import clean_run
+from optablate_lite.engine.models import checked_engine
+from optablate_lite.tasks.facts import encode_facts
+from optablate_lite.tracing.oat import lost_with
+from optablate_lite.tracing.restore import CleanFacts, Window
+
+PYTHIA, SMOLLM = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAIRS = ["Anna Baker", "David Fisher", "Maria Cooper", "Peter Reed", "Laura Foster", "James Hunt"]
+TEXTS = [f"This report is by {name}. For details, contact {name.split()[0]}" for name in PAIRS]
+
+
+@pytest.fixture(scope="module", params=[PYTHIA, SMOLLM])
+def real(request):
+    return oa.load_model(request.param, "cpu")
+
+
+@pytest.fixture(scope="module")
+def task(real):
+    twins = [text.replace(name.split()[1], "Green") for text, name in zip(TEXTS, PAIRS, strict=True)]
+    return oa.Task.from_prompts(real, TEXTS, twins)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing beat the mean")
+def test_gaps_are_those_of_plain_hooks(real, task, small_budget, hooked_gaps):
+    result = oa.ablate(real, task, "a3.h3,m4", "mean,optimal,cf", budget=small_budget)
+    assert "plain_hooks" not in result.manifest["options"]
+    for row in result.table.itertuples():
+        gaps = hooked_gaps(real, task.test, result.hooks(row.component, row.method))
+        assert row.gap == pytest.approx(sum(gaps) / len(gaps), rel=0.005, abs=2e-7), row
+    assert result.table.gap.max() > 0.01
+
+
+@torch.no_grad()
+def test_the_empty_circuit_is_the_twins_run(real, task, small_budget):
+    own, twin = real(torch.tensor([task.test[0].tokens, task.test[0].counterfactual]))[:, -1].log_softmax(-1)
+    empty = oa.score_circuit(real, task, [], "cf", budget=small_budget).losses()[0]
+    assert empty == pytest.approx(float(own.exp() @ (own - twin)), rel=0.005)
+
+
+def test_a_trace_is_that_of_plain_hooks(real, task, hooked_loss):
+    rows = [(f"He was born in {city}, the capital of", city) for city in ("Paris", "Rome", "Buenos Aires")]
+    rows = [
+        (*row, real.tokenizer.decode(real(task.tokenize(row[0]))[0, -1].argmax()).strip()) for row in rows
+    ]
+    engine, facts = checked_engine(real), encode_facts(task.encoder, [("", *row) for row in rows], 0)
+    clean, vector = CleanFacts(engine, facts), engine.weights.embed[100]
+    lost = lost_with(engine, clean, vector, Window(("mlp",), "last_subject", range(1, 3)))
+    expected = [hooked_loss(real, fact, lambda _: vector, "mlp", "last_subject", [1, 2]) for fact in facts]
+    assert lost.tolist() == pytest.approx(expected, rel=0.005, abs=2e-4)
+    assert max(expected) > 0.01
+
+
+@torch.no_grad()
+def test_a_search_uses_bf16_only_where_the_predictions_survive_it(real, task):
+    engine = checked_engine(real)
+    batch = pack([prompt.tokens for prompt in task.train], engine.device)
+    exact, rough = (clean_run(e, batch).log_probs() for e in (engine, engine.rounded(engine.search_dtype)))
+    assert (exact.exp() * (exact - rough)).sum(-1).mean() < 5e-3
+    assert engine.search_dtype == (
+        torch.float32 if real.cfg.model_name == PYTHIA else search_dtype(engine.device)
+    )
