@@ -307,7 +307,7 @@ def elicit(
 def reproduce(
     name: Annotated[
         str,
-        Argument(help="table1, optimizer, circuits, circuits/TASK, tracing, lenses or elicitation."),
+        Argument(help="table1, optimizer, circuits[/TASK], tracing[/samples], lenses or elicitation."),
     ],
     model: Annotated[
         str | None, Option(metavar="NAME_OR_FOLDER", help="By default, those that the book stores.")
@@ -333,6 +333,19 @@ def reproduce(
         ):
             print(summary.summarize(result))
         print(f"Saved in {out}")
+
+
+@app.command()
+def claims(
+    results: Annotated[
+        Path, Option(metavar="DIR", help="With a folder for each experiment: the book's, or your runs.")
+    ] = Path("data/results"),
+) -> None:
+    """Judge each claim of the paper by the experiments that have been run."""
+    from optablate_lite.experiments.claims import report
+
+    with _reporting():
+        print(report(results))
 
 
 def _on_file(

@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 
 import optablate_lite as oa
 from optablate_lite.cli import app
-from optablate_lite.experiments import circuits
+from optablate_lite.experiments import circuits, measures
 from optablate_lite.formats.examples import SETS
 
 NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
@@ -152,7 +152,12 @@ def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, fac
     for name in ("known_1000", "relations"):
         facts.to_json(f"facts/{name}.jsonl", orient="records", lines=True)
     assert "concentration" in optablate("reproduce tracing --data-dir .").stdout
-    assert len(oa.load_run("runs/tracing/tiny-gpt2-0").table) == 2 * 18 * 3
+    run = oa.load_run("runs/tracing/tiny-gpt2-0")
+    assert len(run.table) == 2 * 18 * 3
+    peaks = (
+        run.table.query("site == 'attn' and position == 'last' and window == 5").groupby("method").aie.max()
+    )
+    assert measures.sharpness("peak", run)[0] == pytest.approx(peaks["oat"] - peaks["gnt"], abs=1e-6)
 
 
 def test_lenses_are_fitted_scored_and_tested(optablate, documents, tmp_path):
@@ -164,7 +169,10 @@ def test_lenses_are_fitted_scored_and_tested(optablate, documents, tmp_path):
     assert pd.read_csv("runs/lens-score/kl.csv").lens.value_counts()[["oca", "logit"]].tolist() == [1, 3]
     assert "direction_similarity" in optablate(f"lens faithfulness {fitted}").stdout
     assert optablate("reproduce lenses --data-dir .").exit_code == 0
-    assert len(oa.load_run("runs/lenses/tiny-gpt2-0").tables["faithfulness"]) == 2 * 3 * 5 * 2
+    run = oa.load_run("runs/lenses/tiny-gpt2-0")
+    assert len(run.tables["faithfulness"]) == 2 * 3 * 5 * 2
+    kl = run.table.groupby("lens").kl.sum()
+    assert measures.kl_ratio(run)[0] == pytest.approx(kl["oca"] / kl["tuned"], rel=1e-4)
 
 
 def test_labels_are_elicited_from_a_file_and_from_the_corpora(optablate, documents, tmp_path, monkeypatch):
@@ -175,6 +183,9 @@ def test_labels_are_elicited_from_a_file_and_from_the_corpora(optablate, documen
     examples.to_json("elicitation/ethos.jsonl", orient="records", lines=True)
     monkeypatch.setitem(SETS, "ethos", SETS["ethos"] | {"instruction": "", "words": ["school", "store"]})
     assert "oca - tuned" in optablate("reproduce elicitation --data-dir .").stdout
+    run = oa.load_run("runs/elicitation/tiny-gpt2-0")
+    oca, tuned, lead = (measures.boost(lens, "permuted", run)[0] for lens in ("oca", "tuned", "oca - tuned"))
+    assert lead == pytest.approx(oca - tuned)
     examples.assign(label=["school", "store"] * 3).to_csv("examples.csv")
     assert (
         optablate("elicit --examples examples.csv --from runs/elicitation/tiny-gpt2-0-lenses").exit_code == 0

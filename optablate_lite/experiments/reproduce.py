@@ -21,10 +21,10 @@ from optablate_lite.experiments.circuits import SIZES, curves_job
 from optablate_lite.experiments.lenses import LAYERS, Lenses, lenses_to_elicit
 from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
-from optablate_lite.experiments.tracing import PANELS, tracing_job
+from optablate_lite.experiments.tracing import PANELS, samples_job, tracing_job
 from optablate_lite.formats.documents import web_text
 from optablate_lite.formats.examples import SETS, public_examples
-from optablate_lite.formats.facts import public_facts
+from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
 from optablate_lite.runs.provenance import CHECKOUT
@@ -74,6 +74,13 @@ def _tracing(request: Request) -> Iterator[Result]:
     return map(run, request.models(list(PANELS)))
 
 
+def _samples(request: Request) -> Iterator[Result]:
+    budget = budgets.choose("budget", request.budget, budgets.TRACING)
+    rows = read_facts((request.data_dir or CHECKOUT / "data" / "samples") / "facts.csv")
+    job = samples_job(load_model(request.model or "gpt2", request.device), rows, budget, request.seed)
+    yield TraceResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
+
+
 def _lenses(request: Request) -> Iterator[Result]:
     budget, texts = budgets.choose("budget", request.budget, budgets.LENSES), web_text(request.data_dir)
 
@@ -115,6 +122,7 @@ EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "circuits": partial(_circuits, {task: task for task in SIZES}),
     **{f"circuits/{task}": partial(_circuits, {task: ""}) for task in SIZES},
     "tracing": _tracing,
+    "tracing/samples": _samples,
     "lenses": _lenses,
     "elicitation": _elicitation,
 }

@@ -24,6 +24,8 @@ PANELS: dict[str, list[Panel]] = {
     "gpt2-medium": [("attn", "last", 1), *(panel for panel in GRID if panel[2] == 5)],
     "gpt2-large": [HEADLINE],
 }
+# On the book's own facts, so that a chapter can check the run without the public corpora.
+SAMPLE_PANELS: list[Panel] = [HEADLINE, ("mlp", "last_subject", 5)]
 _MIDDLE = (15 / 48, 23 / 48)  # of the depth: the layers of GPT-2 XL in which the paper reads its floor
 
 
@@ -56,6 +58,12 @@ def sharpness(lost: Floats, seed: int) -> pd.DataFrame:
     )
     value, lows, highs = bootstrap(measures, lost, seed=seed)
     return pd.DataFrame({"value": value, "low": lows, "high": highs}, index=index).reset_index()
+
+
+def samples_job(model: Model, rows: list[FactRow], budget: TracingBudget, seed: int) -> Tracing:
+    job = Tracing(model, rows, SAMPLE_PANELS, METHODS, budget, seed)
+    job.settings["data"]["source"] = "data/samples/facts.csv"
+    return job
 
 
 def tracing_job(model: Model, name: str, rows: list[FactRow], budget: TracingBudget, seed: int) -> Tracing:

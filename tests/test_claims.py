@@ -1,0 +1,75 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from optablate_lite.experiments import measures
+from optablate_lite.experiments.claims import scorecard, verdict
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.mark.parametrize(
+    ("side", "low", "high", "refutable", "expected"),
+    [
+        ("<", 0.2, 0.9, False, "reproduced"),
+        ("<", 0.9, 1.1, True, "inconclusive"),
+        ("<", 1.1, 1.2, True, "differs"),
+        ("<", 1.1, 1.2, False, "inconclusive"),
+        (">", 1.1, 1.2, True, "reproduced"),
+        (">", 0.2, 0.9, True, "differs"),
+        (">", 1.0, 1.2, True, "inconclusive"),
+        (">", np.nan, np.nan, True, "inconclusive"),
+    ],
+)
+def test_a_verdict_goes_by_the_whole_interval(side, low, high, refutable, expected):
+    assert verdict(side, 1, low, high, refutable) == expected
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [({}, "differs"), ({"model": "gpt2-medium"}, "inconclusive"), ({"budget": "quick"}, "inconclusive")],
+)
+def test_only_the_papers_model_and_a_full_budget_refute(tmp_path, edit, expected):
+    folder = Path(shutil.copytree(DATA / "results" / "table1", tmp_path / "table1"))
+    pd.read_csv(folder / "table1.csv").assign(value=0.7, low=0.6, high=0.8).to_csv(folder / "table1.csv")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest |= {key: manifest[key] | {"name": name} for key, name in edit.items()}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    card = scorecard(tmp_path)
+    assert list(card.verdict[:5]) == [expected] * 3 + ["reproduced", "not run"]
+    correlations = pd.read_csv(DATA / "results/table1/table1.csv").value
+    assert card.ours[3] == pytest.approx(correlations[4] - correlations[:4].max())
+
+
+def test_a_folder_without_results_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="holds no finished run"):
+        scorecard(tmp_path)
+
+
+def test_the_published_gaps_are_those_of_the_data_folder():
+    paper = pd.read_csv(DATA / "paper" / "circuits.csv").query("search == 'ugs'")
+    for (task, size), gaps in measures.PUBLISHED.items():
+        rows = paper[(paper.task == task) & (paper.edges == size)]
+        assert dict(zip(rows.ablation, rows.gap, strict=True)) == gaps
+
+
+def test_a_circuit_is_held_against_its_best_rival_and_against_the_papers():
+    gaps = {"ugs-cf-500": 0.34, "acdc-cf-500": 0.68, "eap-cf-500": 3.0}
+    run = SimpleNamespace(losses=lambda name, ablation: gaps[name] * np.array([0.5, 1.5]))
+    ratio = measures.gap_ratio("ugs-cf-500/cf", ["eap-cf-500/cf", "acdc-cf-500/cf"], run)
+    assert ratio == pytest.approx((0.5, 0.5, 0.5))
+    assert "2.0 times" in measures.weak_search("ioi", "ugs-cf-500/cf", run)
+    gaps["ugs-cf-500"] = 0.2
+    assert measures.weak_search("ioi", "ugs-cf-500/cf", run) == ""
+
+
+def test_overlapping_intervals_widen_the_share_of_wins():
+    values = {"oca": [0.9, 0.55, 0.45, 0.1], "tuned": [0.5] * 4}
+    rows = [(lens, i, "", "", x, x - 0.1, x + 0.1) for lens, xs in values.items() for i, x in enumerate(xs)]
+    table = pd.DataFrame(rows, columns=["lens", "layer", "intervention", "metric", "value", "low", "high"])
+    assert measures.share_more_faithful(SimpleNamespace(tables={"faithfulness": table})) == (0.5, 0.25, 0.75)
