@@ -52,6 +52,9 @@ class GateSchedule:
     constants: ConstantSteps | None = None  # under optimal ablation, how they are trained alongside
     # Steps in which only the constants learn. Their first gaps are huge, and Adam would long remember that.
     warm_up: int = 0
+    # The first size has to learn the constants, and the later ones only to adapt them.
+    first_times: int = 1  # as many steps, and as many between checks
+    later_share: float = 1.0  # of the constants' rate
 
 
 def search_gates(
@@ -65,12 +68,14 @@ def search_gates(
 ) -> Frontier:
     """From the largest size to the smallest. A circuit is the edges with the highest logits."""
     graph, frontier, sizes = problem.graph, Frontier(state), sorted(sizes, reverse=True)
-    replacement, total = problem.replacement, len(sizes) * schedule.steps
-    for done in range(int(state.get("done", 0)), total):
-        size, left = sizes[done // schedule.steps], schedule.steps - done % schedule.steps
-        if left == schedule.steps and done and schedule.loosened is not None:
+    replacement, extra = problem.replacement, (schedule.first_times - 1) * schedule.steps
+    for done in range(int(state.get("done", 0)), total := extra + len(sizes) * schedule.steps):
+        index = max(0, done - extra) // schedule.steps
+        size, times = sizes[index], 1 if index else schedule.first_times
+        steps, left = times * schedule.steps, extra + (index + 1) * schedule.steps - done
+        if left == steps and index and schedule.loosened is not None:
             state["logits"] = state["logits"].clamp(max=schedule.loosened)
-        elif left == schedule.steps:
+        elif left == steps:
             ranks, (offset, slope) = graph.ranks(ranking)[graph.possible], schedule.start
             logits = (offset + slope * (size / ranks).log()).clamp(-_CAP, _CAP)
             found = frontier.result()
@@ -94,15 +99,15 @@ def search_gates(
             constants=schedule.constants is not None,
         )
         if schedule.constants is not None:
-            rule = schedule.constants.rule(spread)
-            state["shift"] = state["shift"] - rule(schedule.constants.gradient(sampled), age, state)
+            step = schedule.constants.rule(spread)(schedule.constants.gradient(sampled), age, state)
+            state["shift"] = state["shift"] - (schedule.later_share if index else 1) * step
         smooth = running_mean(state, "smooth", state["shift"], _SMOOTHING, age)
         if learning:
             gradient = (sampled.edges * factor).mean(0)[graph.possible]
             # The size falls at a steady relative pace over the first half of the steps, and is then held.
-            _step(graph, gates, gradient, size, max(left - schedule.steps // 2, 5), schedule, state)
+            _step(graph, gates, gradient, size, max(left - steps // 2, 5), schedule, state)
 
-        if (left - 1) % schedule.check_every == 0:
+        if (left - 1) % (times * schedule.check_every) == 0:
             circuit = graph.top(scores := graph.matrix(state["logits"]), size)
             gap = problem.validate(circuit, with_shift(replacement, smooth))
             frontier.offer(size, circuit, scores, gap, (done + 1) * len(prompts), float(state["price"]))

@@ -81,10 +81,17 @@ class CircuitBudget:
 _OUR_STEPS = ConstantSteps("fast", 0.3)
 
 
-def _our_gates(steps: int, optimal_steps: int) -> dict[str, GateSchedule]:
+def _our_gates(steps: int, optimal_steps: int, first_times: int) -> dict[str, GateSchedule]:
     """Several masks share a prompt's full run and its donor's. Constants learn more from fresh prompts."""
     plain = GateSchedule(steps, check_every=steps // 4, prompts=5, masks=3)
-    optimal = GateSchedule(optimal_steps, optimal_steps // 4, constants=_OUR_STEPS, warm_up=50)
+    optimal = GateSchedule(
+        optimal_steps,
+        optimal_steps // 4,
+        constants=_OUR_STEPS,
+        warm_up=50,
+        first_times=first_times,
+        later_share=0.5,
+    )
     return dict.fromkeys(["zero", "mean", "resample", "cf"], plain) | {"optimal": optimal}
 
 
@@ -116,7 +123,7 @@ CIRCUITS = {
         train_prompts=3600,
         attribution_prompts=240,
         acdc_prompts=5,
-        gates=_our_gates(240, optimal_steps=240),
+        gates=_our_gates(240, optimal_steps=240, first_times=1),
         constants=ConstantFit(_OUR_STEPS, Schedule(120, check_every=40, averaged=True)),
     ),
     "book": CircuitBudget(
@@ -127,7 +134,7 @@ CIRCUITS = {
         train_prompts=36_000,
         attribution_prompts=960,
         acdc_prompts=30,
-        gates=_our_gates(600, optimal_steps=1800),
+        gates=_our_gates(600, optimal_steps=900, first_times=2),
         constants=ConstantFit(_OUR_STEPS, Schedule(2400, check_every=300, averaged=True)),
     ),
     "paper": CircuitBudget(
