@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,11 @@ def read_records(path: str | Path, required: Sequence[str], optional: Sequence[s
     records = [_record(where, pairs, required, columns) for where, pairs in rows]
     if not records:
         raise ValueError(f"{path.name}: the file has no rows of data.")
+    if odd := next((each for each in records if "\xa0" in "".join(each.fields.values())), None):
+        warnings.warn(
+            f"{odd.where}: a no-break space, which is kept. A model reads it as other tokens than a space.",
+            stacklevel=2,
+        )
     return records
 
 

@@ -145,3 +145,10 @@ def test_the_sample_has_60_distinct_prompts_with_counterfactuals():
     rows = read_records(Path(__file__).parents[2] / "data/samples/prompts.csv", ["prompt", "counterfactual"])
     assert len({row.fields["prompt"] for row in rows}) == len(rows) == 60
     assert all(row.fields["prompt"] != row.fields["counterfactual"] for row in rows)
+
+
+def test_a_no_break_space_is_kept_with_a_warning(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("a b\nc\xa0d\ne\xa0f", encoding="utf-8")
+    with pytest.warns(UserWarning, match="row 2: a no-break space") as caught:
+        assert read_records(path, ["prompt"])[1].fields == {"prompt": "c\xa0d"}
+    assert len(caught) == 1
