@@ -40,6 +40,7 @@ class ConstantFit:
     steps: ConstantSteps
     schedule: Schedule
     prompts: int = 15
+    fading: bool = False  # the rate falls in a straight line to zero
 
 
 def with_shift(start: Start, shift: Vector) -> Start:
@@ -60,7 +61,11 @@ def fit_constants(
     def validate(shift: Vector) -> float:
         return problem.validate(circuit, with_shift(problem.replacement, shift))
 
+    def rule(gradient: Tensor, step: int, memory: dict[str, Tensor]) -> Vector:
+        share = 1 - fit.fading * (step - 1) / fit.schedule.steps
+        return share * fit.steps.rule(spread)(gradient, step, memory)
+
     first = validate(start := torch.zeros_like(spread))
-    best, curve = descend(start, first, gradient, validate, fit.steps.rule(spread), fit.schedule, state)
+    best, curve = descend(start, first, gradient, validate, rule, fit.schedule, state)
     checks = curve[:, :2] * curve.new_tensor([min(fit.prompts, problem.pool), 1])
     return best, torch.cat([curve.new_tensor([[0, first]]), checks])

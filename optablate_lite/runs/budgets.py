@@ -78,7 +78,7 @@ class CircuitBudget:
     constants: ConstantFit
 
 
-_OUR_STEPS = ConstantSteps("fast", 0.3)
+_ALONGSIDE, _AFRESH = ConstantSteps("fast", 0.3), ConstantSteps("fast", 0.45)
 
 
 def _our_gates(steps: int, optimal_steps: int, first_times: int) -> dict[str, GateSchedule]:
@@ -87,7 +87,7 @@ def _our_gates(steps: int, optimal_steps: int, first_times: int) -> dict[str, Ga
     optimal = GateSchedule(
         optimal_steps,
         optimal_steps // 4,
-        constants=_OUR_STEPS,
+        constants=_ALONGSIDE,
         warm_up=50,
         first_times=first_times,
         later_share=0.5,
@@ -124,7 +124,7 @@ CIRCUITS = {
         attribution_prompts=240,
         acdc_prompts=5,
         gates=_our_gates(240, optimal_steps=240, first_times=1),
-        constants=ConstantFit(_OUR_STEPS, Schedule(120, check_every=40, averaged=True)),
+        constants=ConstantFit(_AFRESH, Schedule(120, check_every=40), fading=True),
     ),
     "book": CircuitBudget(
         "book",
@@ -135,7 +135,7 @@ CIRCUITS = {
         attribution_prompts=960,
         acdc_prompts=30,
         gates=_our_gates(600, optimal_steps=900, first_times=2),
-        constants=ConstantFit(_OUR_STEPS, Schedule(2400, check_every=300, averaged=True)),
+        constants=ConstantFit(_AFRESH, Schedule(2400, check_every=300), fading=True),
     ),
     "paper": CircuitBudget(
         "paper",

@@ -198,7 +198,7 @@ def test_constants_recover_from_a_bad_start(planted, steps):
     means = source_statistics(engine, [prompt.tokens for prompt in planted.train])
     error = 0.1 * torch.randn(means["start"].shape[1], generator=torch.Generator().manual_seed(0))
     problem = replace(planted, replacement=with_shift(means["start"], 3 * error))
-    fit = ConstantFit(steps, Schedule(60, 30, averaged=steps.optimizer == "fast"))
+    fit = ConstantFit(steps, Schedule(60, 30), fading=steps.optimizer == "fast")
     shift, curve = fit_constants(problem, circuit, torch.ones_like(error), fit, Checkpoint())
     assert curve[:, 0].tolist() == [0, 450, 900]
     assert problem.validate(circuit, with_shift(problem.replacement, shift)) == curve[:, 1].min()
