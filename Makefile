@@ -1,8 +1,11 @@
 # make book                 execute every chapter, and build the book in _build/html
-# make test                 lint, unit tests, then the book
+# make test                 lint, unit tests, the book, then the book in a browser
 # make chapter ONLY="01 03" execute the chapters whose names start so, and rebuild with the others as they were
 # make html                 rebuild without executing anything, after a change to a .md page or the theme
 # make bench                measure speed and memory
+# make colab-check          run the committed chapters (or ONLY some) with Colab's versions of the libraries
+# make install-check        install the committed package from a wheel and from git, and run a job
+# make address URL=...      write the repository's GitHub address into the book
 # make format               format the code and the chapters
 
 PYTHON ?= python3
@@ -16,14 +19,14 @@ STAGE := build/stage
 CHAPTERS := $(sort $(wildcard book/*.ipynb))
 CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 
-.PHONY: book test lint unit chapter html bench format stage
+.PHONY: book test lint unit browser chapter html bench colab-check install-check address format stage
 .NOTPARALLEL:
 
 book: $(VENV)
 	rm -rf $(STAGE)
 	$(MAKE) chapter CHOSEN="$(CHAPTERS)"
 
-test: lint unit book
+test: lint unit book browser
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -34,9 +37,13 @@ lint: $(VENV)
 unit: $(VENV)
 	$(BIN)/pytest
 
+browser: $(VENV)
+	command -v chromium || (apt-get update -qq && apt-get install -y -qq chromium) > /dev/null || true
+	$(BIN)/pytest tests/browser
+
 chapter: $(VENV) stage
 	$(if $(CHOSEN),,$(error No chapter chosen. Give the start of its name, as in: make chapter ONLY=01))
-	cp $(CHOSEN) $(STAGE)/book/
+	$(BIN)/python scripts/exercises.py $(CHOSEN) $(STAGE)/book
 	$(BIN)/pytest --nbmake --overwrite --nbmake-timeout=900 --durations=0 $(CHOSEN:%=$(STAGE)/%)
 	$(MAKE) html
 
@@ -46,6 +53,17 @@ html: $(VENV) stage $(CHAPTERS:%=$(STAGE)/%)
 
 bench: $(VENV)
 	$(BIN)/pytest tests/benchmarks -s
+
+colab-check:
+	$(PYTHON) -m venv --clear build/colab
+	build/colab/bin/pip install --quiet -r scripts/colab.txt nbclient
+	PATH="$(CURDIR)/build/colab/bin:$$PATH" python scripts/colab_check.py $(or $(CHOSEN),$(CHAPTERS))
+
+install-check:
+	PYTHON=$(PYTHON) scripts/install_check.sh
+
+address:
+	$(PYTHON) scripts/address.py "$(URL)"
 
 format: $(VENV)
 	$(BIN)/ruff check --fix-only

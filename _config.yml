@@ -13,6 +13,9 @@ execute:
 parse:
   myst_enable_extensions: [dollarmath]
 
+# `make address` fills in both addresses.
+launch_buttons:
+  colab_url: ""
 repository:
   url: ""
   branch: main
@@ -24,12 +27,18 @@ sphinx:
     extensions:
       - jupyter_book
       - myst_nb
+      - sphinx.ext.autodoc
+      - sphinx.ext.napoleon
       - sphinx-mathjax-offline
       - sphinx_book_theme
       - sphinx_comments
       - sphinx_copybutton
       - sphinx_external_toc
       - sphinx_togglebutton
+    autodoc_typehints: none
+    autodoc_member_order: bysource
+    add_module_names: false
+    default_role: literal
     html_context:
       default_mode: auto
     html_static_path: [book/_static]

@@ -11,13 +11,25 @@ parts:
     chapters:
       - file: book/05_edges
       - file: book/06_gradient_sampling
+  - caption: Facts
+    chapters:
+      - file: book/08_causal_tracing
+  - caption: On your own
+    chapters:
+      - file: book/12_your_model
+      - file: book/13_scorecard
   - caption: Reference
     chapters:
       - file: book/reference/python
       - file: book/reference/circuits
       - file: book/reference/tracing
       - file: book/reference/lenses
+      - file: book/reference/api
       - file: book/reference/command_line
       - file: book/reference/clusters
       - file: book/reference/formats
       - file: book/reference/performance
+      - file: book/reference/data
+      - file: book/reference/glossary
+      - file: book/reference/architecture
+      - file: book/reference/teachers

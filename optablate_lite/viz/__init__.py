@@ -5,6 +5,7 @@ A `gaps` table has the columns component, method, gap, stderr and n, for any com
 
 from optablate_lite.viz.curves import accuracy_explorer, effects_explorer, faithfulness_explorer, kl_explorer
 from optablate_lite.viz.effects import plot_effects
+from optablate_lite.viz.exercises import checking
 from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
 from optablate_lite.viz.figure import show
 from optablate_lite.viz.frontier import plot_frontier, plot_searches
@@ -12,15 +13,17 @@ from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
 from optablate_lite.viz.lenses import plot_accuracy, plot_faithfulness, plot_lenses
 from optablate_lite.viz.style import STYLES
 from optablate_lite.viz.summaries import plot_curves, plot_lines, plot_optimizers, plot_split, plot_table1
-from optablate_lite.viz.widgets import knockout_widget, prediction_widget
+from optablate_lite.viz.widgets import figure_widget, knockout_widget, prediction_widget
 
 __all__ = [
     "STYLES",
     "accuracy_explorer",
     "attention_frame",
+    "checking",
     "circuit_explorer",
     "effects_explorer",
     "faithfulness_explorer",
+    "figure_widget",
     "head_explorer",
     "kl_explorer",
     "knockout_widget",

@@ -38,12 +38,14 @@ def plot_split(gaps: Mapping[str, float]) -> Figure:
     return figure
 
 
-def plot_curves(gaps: pd.DataFrame, xlabel: str) -> Figure:
-    """A line for each column of `gaps`, which is a method, against its index."""
+def plot_curves(gaps: pd.DataFrame, xlabel: str, margins: pd.DataFrame | None = None) -> Figure:
+    """A line for each column of `gaps`, which is a method, against its index, with bars of ± `margins`."""
     figure, (ax,) = panels(3.2)
     for method in in_order(gaps.columns):
         style = STYLES[method]
         ax.plot(gaps[method], color=style.color, marker=style.marker, markersize=5, label=style.label)
+        if margins is not None:
+            ax.errorbar(gaps.index, gaps[method], margins[method], fmt="none", color=style.color)
     ax.set(xlabel=xlabel, ylabel="Loss gap (nats)")
     ax.grid(axis="y")
     ax.legend(frameon=False)

@@ -1,11 +1,14 @@
 """Live widgets, which run the model and so need a kernel."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from html import escape
 from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
+from optablate_lite.viz.figure import captioned
 from optablate_lite.viz.style import GREY, STYLES
 
 
@@ -53,18 +56,38 @@ def prediction_widget(
 
     result = ipywidgets.HTML(table())
 
-    def update(_change: object) -> None:
-        result.value = "Running…"
-        try:
-            result.value = table()
-        except ValueError as error:
-            result.value = f'<p role="alert">{escape(str(error))}</p>'
-
     for control in (text, layer, head, method):
-        control.observe(update, names="value")
+        control.observe(partial(_refresh, result, table), names="value")
     return ipywidgets.VBox(
         [text, ipywidgets.Box([layer, head, method], layout={"flex_flow": "wrap"}), result]
     )
+
+
+def figure_widget(draw: Callable[..., tuple[Figure, str]], **texts: str) -> Any:
+    """A box for each of `texts` and a button, above the figure and caption that `draw(**texts)` returns."""
+    import ipywidgets
+
+    boxes = {
+        name: ipywidgets.Text(text, description=name.capitalize(), layout={"width": "95%"})
+        for name, text in texts.items()
+    }
+    button, result = ipywidgets.Button(description="Run"), ipywidgets.HTML()
+
+    def drawn() -> str:
+        figure, caption = draw(**{name: box.value for name, box in boxes.items()})
+        return captioned(figure, caption, caption)
+
+    result.value = drawn()
+    button.on_click(partial(_refresh, result, drawn))
+    return ipywidgets.VBox([*boxes.values(), button, result])
+
+
+def _refresh(result: Any, html: Callable[[], str], _event: object) -> None:
+    result.value = "Running…"
+    try:
+        result.value = html()
+    except ValueError as error:
+        result.value = f'<p role="alert">{escape(str(error))}</p>'
 
 
 def knockout_widget(measure: Callable[[list[str]], tuple[int, float]], edges: Sequence[str]) -> Any:

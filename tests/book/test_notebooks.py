@@ -2,13 +2,17 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
 import nbformat
 import pytest
+
+from optablate_lite import viz
 
 ROOT = Path(__file__).parents[2]
 CHAPTERS = sorted((ROOT / "book").glob("*.ipynb"))
@@ -43,6 +47,54 @@ def test_every_chapter_opens_with_the_same_folded_set_up_cell(chapter):
 @each_chapter
 def test_every_chapter_is_in_the_table_of_contents(chapter):
     assert f"book/{chapter.stem}" in (ROOT / "_toc.yml").read_text().split()
+
+
+@pytest.mark.parametrize("chapter", [c for c in CHAPTERS if c.stem[:2] <= "12"], ids=lambda path: path.stem)
+def test_a_chapter_has_three_whole_exercises(chapter):
+    cells = nbformat.read(chapter, as_version=4).cells
+    checks = [i for i, cell in enumerate(cells) if "check" in cell.metadata.get("tags", [])]
+    assert len(checks) >= 3
+    for text, stub, check, solution in (cells[i - 2 : i + 2] for i in checks):
+        assert re.search(r"\*(Easy|Medium|Hard), \d+ minutes\.\*", text.source)
+        assert stub.source.endswith("raise NotImplementedError")
+        assert check.source.startswith("with viz.checking():\n")
+        assert solution.source.startswith("<details>")
+
+
+@pytest.mark.parametrize(
+    ("checked", "solved", "error"),
+    [("two() == 2", 2, None), ("two() == 2", 3, AssertionError), ("True", 2, pytest.fail.Exception)],
+)
+def test_an_exercise_needs_a_right_solution_and_a_check_that_uses_it(checked, solved, error):
+    trial = runpy.run_path(ROOT / "scripts" / "exercises.py")["trial"]
+    code = trial(f"with viz.checking():\n    assert {checked}", f"```python\ntwo = lambda: {solved}\n```")
+    with pytest.raises(error) if error else nullcontext():
+        exec(code, {"two": Mock(side_effect=NotImplementedError)})
+
+
+def test_a_check_tells_a_stub_from_a_right_answer_and_a_wrong_one(capsys):
+    with viz.checking():
+        raise NotImplementedError
+    with viz.checking():
+        pass
+    with pytest.raises(AssertionError), viz.checking():
+        raise AssertionError
+    assert [line[:8] for line in capsys.readouterr().out.splitlines()] == ["Not trie", "Correct."]
+
+
+MYST_ONLY = re.compile(r"```+\{|^\s*:::|\{[\w:-]+\}`|^\(\S+\)=\s*$", re.MULTILINE)
+
+
+@pytest.mark.parametrize("text", ["```{note}", ":::{tip}", "see {ref}`gap`", "(gap)=", "see {doc}`a <b>`"])
+def test_myst_only_syntax_is_recognised(text):
+    assert MYST_ONLY.search(text)
+
+
+@each_chapter
+def test_prose_is_plain_markdown_which_colab_shows_too(chapter):
+    for cell in nbformat.read(chapter, as_version=4).cells:
+        assert cell.cell_type == "code" or not MYST_ONLY.search(cell.source), cell.source
+        assert "myst_nb" not in cell.source
 
 
 @pytest.fixture

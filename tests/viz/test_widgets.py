@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 from optablate_lite import viz
+from optablate_lite.viz.figure import panels
 
 
 def predict(prompt, component, method):
@@ -40,3 +41,19 @@ def test_tokens_and_refusals_are_shown_as_text(parts):
 def test_an_error_on_the_first_call_fails_the_notebook():
     with pytest.raises(ValueError, match="Cannot read"):
         viz.prediction_widget(predict, "<bad>", 1, 1, ["mean"])
+
+
+def test_a_figure_is_drawn_again_from_the_boxes_and_a_refusal_is_text():
+    def draw(prompt, subject):
+        if subject not in prompt:
+            raise ValueError(f"{subject} is missing")
+        return panels(1)[0], prompt
+
+    prompt, subject, button, result = viz.figure_widget(draw, prompt="a b", subject="a").children
+    assert ">a b</figcaption>" in result.value
+    prompt.value = "a <c>"
+    button.click()
+    assert ">a &lt;c&gt;</figcaption>" in result.value
+    subject.value = "<b>"
+    button.click()
+    assert result.value == '<p role="alert">&lt;b&gt; is missing</p>'

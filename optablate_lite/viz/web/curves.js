@@ -10,7 +10,6 @@ function choose() {
   let left = panels;
   menus.forEach((_, i) => {
     offer(`menu${i}`, [...new Set(left.map(({ choices }) => choices[i]))].map((choice) => [choice, choice]));
-    $(`menu${i}`).disabled = $(`menu${i}`).length < 2;
     left = left.filter(({ choices }) => choices[i] === $(`menu${i}`).value);
   });
   lines = Object.entries(left[0].lines).filter(([, points]) => points.length);

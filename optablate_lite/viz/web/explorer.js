@@ -38,6 +38,7 @@ const label = (x, y, text, anchor = "middle") => svg("text", { x, y, "text-ancho
 function offer(id, options) {
   const before = $(id).value;
   $(id).replaceChildren(...options.map(([value, text]) => el("option", { value, selected: `${value}` === before }, text)));
+  $(id).disabled = options.length < 2;
 }
 
 // An axis that puts `low` and `high` at the pixels `from` and `to`: its map, and round ticks at least `least` apart.

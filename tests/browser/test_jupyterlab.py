@@ -1,0 +1,70 @@
+"""A live widget, with a kernel and a model behind it."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+CELL = """
+import optablate_lite as oa
+from optablate_lite import viz
+
+model = oa.load_model({folder!r})
+task = oa.ioi(model)
+
+def measure(edges):
+    row = oa.score_circuit(model, task, edges, "zero", progress=False).table.iloc[0]
+    return row.edges, row.gap
+
+viz.knockout_widget(measure, ["input->m0", "m0->logits", "input->logits"])
+"""
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """The address of a JupyterLab on loopback that serves `tmp_path`, and its token."""
+    folders = {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    flags = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+        "--LabApp.extension_manager=readonly",
+    ]
+    environment = os.environ | folders | {"JUPYTER_TOKEN": secrets.token_hex()}
+    with subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *flags, *offline], cwd=tmp_path, env=environment
+    ) as server:
+        try:
+            while not (
+                found := [file for file in tmp_path.glob("RUNTIME/jpserver-*.json") if file.stat().st_size]
+            ):
+                assert server.poll() is None
+                time.sleep(0.2)
+            yield json.loads(found[0].read_text())
+        finally:
+            server.terminate()
+
+
+def test_knocking_out_an_edge_runs_the_model(visit, lab, model_folder, tmp_path):
+    notebook = nbformat.v4.new_notebook(
+        metadata={"kernelspec": {"name": "python3", "display_name": "Python"}}
+    )
+    notebook.cells.append(nbformat.v4.new_code_cell(CELL.format(folder=str(model_folder()))))
+    nbformat.write(notebook, tmp_path / "live.ipynb")
+    page, _ = visit(f"{lab['url']}lab/tree/live.ipynb?token={lab['token']}")
+    page.set_default_timeout(180_000)
+    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
+    page.locator(".jp-Cell .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
+    page.get_by_text("The whole circuit: 3 edges").wait_for()
+    page.locator(".jp-OutputArea select[multiple]").select_option(label="input->m0")
+    page.get_by_role("button", name="Knock out selected").click()
+    expect(page.get_by_text("Now: 1 edges")).to_contain_text("1 more were left dangling", timeout=180_000)

@@ -1,0 +1,48 @@
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+ROOT = Path(__file__).parents[2]
+PAGES = re.findall(r"(?:root|file): (\S+)", (ROOT / "_toc.yml").read_text())
+WITH_EXPLORERS = [
+    name for name in PAGES if any("_explorer(" in file.read_text() for file in ROOT.glob(f"{name}.ipynb"))
+]
+OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
+SHOWN = "document.body.innerHTML + [...document.querySelectorAll('canvas')].map((each) => each.toDataURL())"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_page_loads_alone_with_its_maths_and_fits_a_phone(visit, site, name):
+    assert (ROOT / "_build" / "html" / f"{name}.html").stat().st_size < 3_000_000
+    page, faults = visit(f"{site}{name}.html", width=390)
+    expect(page.locator("article .math:not(:has(mjx-container))")).to_have_count(0, timeout=60_000)
+    expect(
+        page.locator("mjx-merror, article .output.stderr, article .traceback, article img:not([alt])")
+    ).to_have_count(0)
+    assert page.evaluate(OVERFLOW) <= 0
+    assert faults == []
+
+
+@pytest.mark.parametrize(("theme", "width"), [("light", 1300), ("dark", 390)])
+@pytest.mark.parametrize("name", WITH_EXPLORERS)
+def test_every_control_of_an_explorer_answers_the_keyboard(visit, site, name, theme, width):
+    page, faults = visit(f"{site}{name}.html", width, theme)
+    frames = [each.content_frame() for each in page.query_selector_all('iframe[srcdoc*="const DATA"]')]
+    assert frames
+    for frame in frames:
+        assert frame.evaluate("document.documentElement.classList.contains('dark')") == (theme == "dark")
+        controls = frame.locator(":is(select, input, button, [tabindex]):not(:disabled, [tabindex='-1'])")
+        assert controls.count() > 0
+        for index in range(controls.count()):
+            before, control = frame.evaluate(SHOWN), controls.nth(index)
+            for key in ("ArrowDown", "ArrowUp", "Enter"):
+                control.press(key)
+                if frame.evaluate(SHOWN) != before:
+                    break
+            else:
+                pytest.fail(f"Nothing changes with {control.evaluate('(each) => each.outerHTML')[:200]}")
+            assert frame.evaluate(OVERFLOW) <= 0
+            assert not re.search("NaN|undefined", frame.inner_text("body"))
+    assert faults == []
