@@ -195,7 +195,7 @@ def written(card: pd.DataFrame) -> pd.DataFrame:
     rows = card.to_dict("records")
     paper = ["no number" if np.isnan(row["paper"]) else f"{row['paper']:.3f}" for row in rows]
     paper = [{"≈": f"≈ {x}", "†": f"{x}†"}.get(row["mark"], x) for x, row in zip(paper, rows, strict=True)]
-    ours = ["{ours:.3f} ({low:.3f} to {high:.3f})".format(**r) * (r["verdict"] != NOT_RUN) for r in rows]
+    ours = [f"{r['ours']:.3f} ({r['low']:.3f} to {r['high']:.3f})" * (r["verdict"] != NOT_RUN) for r in rows]
     return card.assign(paper=paper, ours=ours).drop(columns=["mark", "low", "high"])
 
 

@@ -21,8 +21,9 @@ _AS_GOOD = 1.25  # times the paper's gap
 
 
 def _row(run: Result, table: str, value: str, **keys: str) -> Estimate:
-    rows = run.tables[table].set_index(list(keys))
-    found, low, high = rows.loc[[tuple(keys.values())], [value, "low", "high"]].iloc[0]
+    rows = run.tables[table]
+    chosen = rows[(rows[list(keys)] == list(keys.values())).all(axis=1)]
+    found, low, high = chosen[[value, "low", "high"]].iloc[0]
     return found, low, high
 
 

@@ -36,6 +36,8 @@ class Regression:
             ones = torch.cat([torch.ones_like(x[:, :1]), x], dim=1).double()
             sums = sums + ones.T @ torch.cat([ones, y.double()], dim=1)
         count, moments = float((sums := torch.as_tensor(sums))[0, 0]), sums / sums[0, 0]
+        if not moments.isfinite().all():
+            raise ValueError("Some residual stream is NaN or infinite.")
         mean_x, mean_y = moments[0, 1:].chunk(2)
         covariance, cross = (moments[1:, 1:] - mean_x[:, None] * moments[0, 1:]).chunk(2, dim=1)
         ridge = covariance.diag().median() * max(1e-4, 0.1 * len(mean_x) / count)

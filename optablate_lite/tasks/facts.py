@@ -69,6 +69,8 @@ def completes(engine: Engine, facts: Sequence[Fact]) -> list[bool]:
     for chosen in batch_indices(prompts):
         batch = pack([prompts[index] for index in chosen], engine.device)
         log_probs = engine.log_probs(engine.run_from(0, engine.embed(batch), batch))
+        if log_probs.isnan().any():
+            raise ValueError("The model's prediction is NaN for some fact.")
         top.update(zip(chosen, log_probs.argmax(-1).tolist(), strict=True))
     return [top[index] == fact.answer for index, fact in enumerate(facts)]
 

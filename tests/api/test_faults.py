@@ -124,9 +124,7 @@ def test_a_folder_of_other_files_is_left_alone(job, model, tmp_path):
 
 def test_a_prediction_that_is_not_a_number_is_an_error(job, model, monkeypatch):
     def spoilt(*arguments, **options):
-        monkeypatch.setattr(
-            Engine, "log_probs", lambda self, x, plain=Engine.log_probs: plain(self, x) * torch.nan
-        )
+        monkeypatch.setattr(Engine, "norm", lambda self, x, plain=Engine.norm: plain(self, x) * torch.nan)
         return run_job(*arguments, **options)
 
     monkeypatch.setattr("optablate_lite.api.job.run_job", spoilt)
@@ -152,7 +150,7 @@ def test_no_job_stores_the_users_text(model, small_budget, documents, tmp_path):
     )
     task = oa.Task.from_prompts(model, [f"{odd} {name}" for name in WORDS["names"][:20]])
     oa.find_circuit(model, task, "mean", 150, budget=small_budget, out=tmp_path / "circuit")
-    examples = [(f"{odd} {word}", "Mary" if i % 2 else "John") for i, word in enumerate(WORDS["names"][:20])]
+    examples = [(f"zebra {word}", "Mary" if i % 2 else "John") for i, word in enumerate(WORDS["names"][:20])]
     oa.elicit(model, examples, fitted, budget=small_budget, out=tmp_path / "elicit")
     stored = list(tmp_path.rglob("*.*"))
     assert len(stored) > 10
