@@ -34,7 +34,7 @@ def ablate(
 
     Args:
         model: A TransformerLens model in fp32. It is left as it was.
-        task: From `ioi` or `Task.from_prompts`.
+        task: From `ioi`, `greater_than` or `Task.from_prompts`.
         components: Heads such as "a9.h9", MLPs such as "m0", hook points such as "blocks.3.hook_resid_pre",
             and sets of these such as "a9.h6+a9.h9". By default, every head and MLP.
         methods: Any of zero, mean, resample, cf_mean, optimal and cf. By default, all that the task allows.

@@ -23,7 +23,10 @@ class TraceResult(Result):
     _TABLE = "effects"
 
     def losses(self, restored: Restored = "nothing", method: str = "oat") -> NDArray[np.float32]:
-        """max(0, p_clean − p) for each test fact. The method "mean" is the mean subject embedding."""
+        """max(0, p_clean − p) for each test fact. The method "mean" is the mean subject embedding.
+
+        `restored` is a row's (site, position, window, layer), a control's name, or "nothing".
+        """
         return self._array("losses", f"{method}/", restored)
 
     def vector(self, restored: Restored = "nothing") -> NDArray[np.float32]:

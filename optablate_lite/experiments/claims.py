@@ -42,7 +42,10 @@ def verdict(side: str, bound: float, low: float, high: float, refutable: bool) -
 
 
 def _spoofing(method: str, name: str, paper: float) -> Claim:
-    says, measure = f"Most of {name}'s gap is spoofing", f"median of optimal gap ÷ {method} gap"
+    says, measure = (
+        f"Most of {name}'s gap is spoofing",
+        f"optimal gap ÷ {method} gap, for the median component on IOI",
+    )
     return Claim(says, measure, "<", 0.5, paper, "", ("table1",), partial(measures.median_ratio, method))
 
 
@@ -125,9 +128,9 @@ CLAIMS = [
         0.07 / 2.723,
         "†",
     ),
-    _tracing("Optimal tracing has a higher peak", "its largest effect − noise's", "peak", ">", 0.426 - 0.202),
+    _tracing("OAT has a higher peak", "its largest effect − noise's", "peak", ">", 0.426 - 0.202),
     _tracing(
-        "Optimal tracing has a lower floor",
+        "OAT has a lower floor",
         "its middle layers' effect − noise's",
         "floor",
         "<",

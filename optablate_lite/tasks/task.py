@@ -89,7 +89,11 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Task:
-    """Training, validation and test prompts. Make one with `ioi`, or with `Task.from_prompts`."""
+    """A subtask's prompts. Make one with `ioi`, `greater_than` or `Task.from_prompts`.
+
+    `train`, `validation` and `test` are sequences of prompts. Each has its `text`, its `tokens` and its
+    `counterfactual`'s, and in IOI the tokens `answer` and `distractor`.
+    """
 
     name: str
     train: Sequence[Prompt] = field(repr=False)

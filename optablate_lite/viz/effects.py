@@ -19,12 +19,13 @@ def plot_effects(effects: pd.DataFrame) -> Figure:
     columns = min(len(pairs), 2)
     rows = -(-len(pairs) // columns)
     figure, axes = panels(1.3 + 1.8 * rows, rows, columns)
+    top = effects.get("high", effects["aie"]).fillna(0).max()
     for ax, ((position, site), panel) in zip(axes, pairs, strict=False):
         for method, curve in panel.groupby("method"):
             low, high = (curve.get(end, curve["aie"]) for end in ("low", "high"))
             band(ax, TRACERS[str(method)], curve["layer"], curve["aie"], low, high)
         ax.set_title(f"{SITES[str(site)]}, {POSITIONS[str(position)]}", size=10)
-        ax.set(ylim=(0, None))
+        ax.set(ylim=(0, 1.05 * top or 1))
         ax.yaxis.set_major_formatter(PercentFormatter(1))
     for ax in axes[len(pairs) :]:
         ax.set_axis_off()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -61,9 +62,13 @@ def test_knocking_out_an_edge_runs_the_model(visit, lab, model_folder, tmp_path)
     nbformat.write(notebook, tmp_path / "live.ipynb")
     page, _ = visit(f"{lab['url']}lab/tree/live.ipynb?token={lab['token']}")
     page.set_default_timeout(180_000)
-    page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
-    page.locator(".jp-Cell .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
+    cell = page.locator(".jp-Notebook .jp-Cell").first
+    for _ in range(60):  # JupyterLab drops the request while its kernel is still starting
+        cell.locator(".cm-content").click()
+        page.keyboard.press("Control+Enter")
+        page.wait_for_timeout(3000)
+        if re.search(r"[*\d]", cell.locator(".jp-InputPrompt").inner_text()):
+            break
     page.get_by_text("The whole circuit: 3 edges").wait_for()
     page.locator(".jp-OutputArea select[multiple]").select_option(label="input->m0")
     page.get_by_role("button", name="Knock out selected").click()

@@ -25,6 +25,17 @@ def test_a_page_loads_alone_with_its_maths_and_fits_a_phone(visit, site, name):
     assert faults == []
 
 
+def answers(frame, control):
+    before = frame.evaluate(SHOWN)
+    for key in ("ArrowDown", "ArrowUp", "Enter"):
+        control.press(key)
+        assert frame.evaluate(OVERFLOW) <= 0
+        assert not re.search("NaN|undefined", frame.inner_text("body"))
+        if frame.evaluate(SHOWN) != before:
+            return True
+    return False
+
+
 @pytest.mark.parametrize(("theme", "width"), [("light", 1300), ("dark", 390)])
 @pytest.mark.parametrize("name", WITH_EXPLORERS)
 def test_every_control_of_an_explorer_answers_the_keyboard(visit, site, name, theme, width):
@@ -35,14 +46,7 @@ def test_every_control_of_an_explorer_answers_the_keyboard(visit, site, name, th
         assert frame.evaluate("document.documentElement.classList.contains('dark')") == (theme == "dark")
         controls = frame.locator(":is(select, input, button, [tabindex]):not(:disabled, [tabindex='-1'])")
         assert controls.count() > 0
-        for index in range(controls.count()):
-            before, control = frame.evaluate(SHOWN), controls.nth(index)
-            for key in ("ArrowDown", "ArrowUp", "Enter"):
-                control.press(key)
-                if frame.evaluate(SHOWN) != before:
-                    break
-            else:
-                pytest.fail(f"Nothing changes with {control.evaluate('(each) => each.outerHTML')[:200]}")
-            assert frame.evaluate(OVERFLOW) <= 0
-            assert not re.search("NaN|undefined", frame.inner_text("body"))
+        # A button may ask for what is shown already, so it gets another try after the others.
+        idle = [control for control in controls.all() if not answers(frame, control)]
+        assert [control for control in idle if not answers(frame, control)] == []
     assert faults == []
