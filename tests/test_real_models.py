@@ -30,7 +30,7 @@ def task(real):
 
 @pytest.mark.filterwarnings("ignore:.*nothing beat the mean")
 def test_gaps_are_those_of_plain_hooks(real, task, small_budget, hooked_gaps):
-    result = oa.ablate(real, task, "a3.h3,m4", "mean,optimal,cf", budget=small_budget)
+    result = oa.ablate(real, task, "a3.h3,m4", budget=small_budget)
     assert "plain_hooks" not in result.manifest["options"]
     for row in result.table.itertuples():
         gaps = hooked_gaps(real, task.test, result.hooks(row.component, row.method))

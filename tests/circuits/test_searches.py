@@ -171,10 +171,10 @@ def test_the_inputs_integrated_gradients_add_up_to_the_whole_gap(one_layer):
 def test_the_price_steers_the_expected_size_to_each_one_asked_for(model, engine):
     problem, state, sizes = problem_of(engine, oa.ioi(model).train[:60]), Checkpoint(), []
     state.reached = lambda share: sizes.append(float(state["logits"].sigmoid().sum()))
-    ranking, schedule = eap_ig(problem, 15, Checkpoint())[1], GateSchedule(30, 30, prompts=5, first_times=2)
+    ranking, schedule = eap_ig(problem, 15, Checkpoint())[1], GateSchedule(60, 60, prompts=5, first_times=2)
     found = search_gates(problem, UniformGates(2), ranking, NO_SPREAD, [40, 60], schedule, state)
-    assert [sizes[59], sizes[89]] == pytest.approx([60, 40], rel=0.05)
-    assert found.tensors["curve"][:, :2].tolist() == [[60, 60 * 5], [40, 90 * 5]]
+    assert [sizes[119], sizes[179]] == pytest.approx([60, 40], rel=0.05)
+    assert found.tensors["curve"][:, :2].tolist() == [[60, 120 * 5], [40, 180 * 5]]
     assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (40, 60))
 
 
