@@ -274,7 +274,7 @@ def small_budget():
             (budgets.ABLATION, budgets.AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)),
             (budgets.CIRCUITS, budgets.CircuitBudget("test", 30, 5, 6, 60, 30, 2, gates, constants)),
             (budgets.TRACING, budgets.TracingBudget("test", 70, 10, 12, 2, *vectors)),
-            (budgets.LENSES, budgets.LensBudget("test", 130, 24, 256, 60, 30, 40, fits, 6, 8)),
+            (budgets.LENSES, budgets.LensBudget("test", 130, 24, 256, 10**6, 60, 30, 40, fits, 6, 8)),
             (budgets.ELICITATION, budgets.ElicitBudget("test", prefixes=5, queries=6)),
         ]:
             patch.setitem(known, "test", budget)

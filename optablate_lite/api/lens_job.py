@@ -12,7 +12,7 @@ from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
-from optablate_lite.lenses.faithfulness import Intervened, interventions
+from optablate_lite.lenses.faithfulness import Intervened, basis_changes, random_changes
 from optablate_lite.lenses.fit import Fitter
 from optablate_lite.lenses.lens import LEARNED, Weights, translator
 from optablate_lite.lenses.moments import Regression
@@ -85,15 +85,12 @@ class LensJob(Job[Engine]):
                 f"{lens}/{layer}": x for (lens, layer), x in zip(cells, kl, strict=True)
             }
         if "faithfulness" in self.steps:
-            units = {
-                f"{name}.{i}": partial(self._intervene, weights, name, i)
-                for name, i in cells
-                if name in LEARNED
-            }
+            layers = sorted({layer for lens, layer in cells if lens in LEARNED})
+            units = {str(layer): partial(self._intervene, weights, layer) for layer in layers}
             responses = {
-                f"{unit.replace('.', '/')}/{kind}": x.cpu().numpy()
-                for unit, found in runner.stage("intervene", units).items()
-                for kind, x in sorted(found.items())
+                key: x.cpu().numpy()
+                for found in runner.stage("intervene", units).values()
+                for key, x in sorted(found.items())
             }
             results.tables["faithfulness"] = faithfulness_table(responses, self.seed)
             results.arrays["responses"] = {
@@ -121,7 +118,12 @@ class LensJob(Job[Engine]):
     def _samples(self) -> TrainingSamples:
         layers, budget = sorted({i for lens in LEARNED for i in self.layers.get(lens, [])}), self.budget
         return TrainingSamples(
-            self.engine, self.windows["train"].tokens, layers, budget.positions, budget.batch
+            self.engine,
+            self.windows["train"].tokens,
+            layers,
+            budget.positions,
+            budget.batch,
+            budget.shortlist,
         )
 
     @cached_property
@@ -142,16 +144,26 @@ class LensJob(Job[Engine]):
             "kl": torch.stack([last.kl(translator(self.engine, weights, *cell), cell[1]) for cell in cells])
         }
 
-    def _intervene(self, weights: Weights, lens: str, layer: int, _: Checkpoint) -> Tensors:
-        translate, budget = translator(self.engine, weights, lens, layer), self.budget
-        streams = (
-            each.streams[layer].float() for each in self._samples.first(_MOMENT_SAMPLES * self.engine.d_model)
+    def _intervene(self, weights: Weights, layer: int, _: Checkpoint) -> Tensors:
+        """The learned lenses share the model's responses to random directions."""
+        engine, budget, names = (
+            self.engine,
+            self.budget,
+            [x for x in LEARNED if layer in self.layers.get(x, [])],
         )
-        fit = Regression.of((stream, translate(stream)) for stream in streams)
-        windows = Intervened(self.engine, self.windows["test"].tokens[: budget.intervened_windows], layer)
+        lenses = {name: translator(engine, weights, name, layer) for name in names}
+        streams = [x.streams[layer].float() for x in self._samples.first(_MOMENT_SAMPLES * engine.d_model)]
+        fits = {name: Regression.of((x, lens(x)) for x in streams) for name, lens in lenses.items()}
+        windows = Intervened(engine, self.windows["test"].tokens[: budget.intervened_windows], layer)
         generator = torch.Generator().manual_seed(stable_hash(self.seed, "directions", layer))
-        changes = interventions(windows, fit, budget.directions, generator)
-        return {kind: windows.responses(translate, changed) for kind, changed in changes}
+        groups = [(names, random_changes(windows, fits[names[0]], budget.directions, generator))]
+        groups += [([name], basis_changes(windows, fit, budget.directions)) for name, fit in fits.items()]
+        return {
+            f"{name}/{layer}/{kind}": found.clone()
+            for group, changes in groups
+            for kind, changed in changes
+            for name, found in zip(group, windows.responses([lenses[x] for x in group], changed), strict=True)
+        }
 
 
 def fingerprint(weights: Weights) -> str | None:

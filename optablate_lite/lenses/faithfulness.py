@@ -1,6 +1,6 @@
 """Causal faithfulness: does a lens respond to a change in the last position's stream as the model does?"""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from jaxtyping import Float
@@ -20,7 +20,7 @@ _ROWS = 256  # in one run, so that their logits stay small
 
 Changed = Float[Tensor, "window direction d_model"]
 # The model's KL shift, the lens's, and the cosine between the two changes.
-Responses = Float[Tensor, "3 window direction"]
+Responses = Float[Tensor, "lens 3 window direction"]
 
 
 class Intervened:
@@ -38,24 +38,45 @@ class Intervened:
         )
         return self.engine.run_from(self.layer, changed, rows)
 
-    def responses(self, lens: Translator, changed: Changed) -> Responses:
-        clean = [self.engine.log_probs(each(self.stream))[:, None] for each in (self.model, lens)]
+    def responses(self, lenses: Sequence[Translator], changed: Changed) -> Responses:
+        clean = [self._log_probs(each, self.stream[:, None]) for each in (self.model, *lenses)]
         weights, found = clean[0].exp(), []
-        for part in changed.split(max(1, _ROWS // len(changed)), dim=1):
-            shifts, changes = [], []
-            for translate, before in zip((self.model, lens), clean, strict=True):
-                after = self.engine.log_probs(translate(part.flatten(0, 1))).unflatten(0, part.shape[:2])
-                shifts.append(kl_divergence(before, after))
-                change = after.sub_(before)
-                changes.append(change.sub_(change @ weights.mT).mul_(weights.sqrt()))
-            found.append(
-                torch.stack([*shifts, torch.cosine_similarity(changes[0], changes[1], dim=-1, eps=1e-20)])
-            )
-        if not (responses := torch.cat(found, dim=2)).isfinite().all():
+        roots = weights.sqrt()
+
+        def respond(translate: Translator, before: Tensor, part: Changed) -> tuple[Tensor, Tensor]:
+            shift = kl_divergence(before, after := self._log_probs(translate, part))
+            change = after.sub_(before)
+            change.sub_(change @ weights.mT).mul_(roots)
+            return shift, change.div_(change.norm(dim=-1, keepdim=True).clamp(min=1e-20))
+
+        for part in self._parts(changed):
+            shift, change = respond(self.model, clean[0], part)
+            own = (respond(lens, before, part) for lens, before in zip(lenses, clean[1:], strict=True))
+            found.append(torch.stack([torch.stack([shift, kl, way.mul_(change).sum(-1)]) for kl, way in own]))
+        if not (responses := torch.cat(found, dim=-1)).isfinite().all():
             raise ValueError(
                 f"An intervention at layer {self.layer} gives NaN or infinite log-probabilities."
             )
         return responses
+
+    def scale(self, directions: Tensor) -> float:
+        """One factor for all directions, so that some still matter more than others."""
+        scale, stream = 1.0, self.stream[:, None]
+        clean = self._log_probs(self.model, stream)
+        for _ in range(5):  # KL grows with about the square of the factor
+            parts = self._parts(stream + scale * directions)
+            shift = torch.cat([kl_divergence(clean, self._log_probs(self.model, x)) for x in parts], 1).mean()
+            scale *= (factor := min(30.0, (SHIFT / max(float(shift), 1e-9)) ** 0.5))
+            if 0.8 < factor < 1.25:
+                break
+        return scale
+
+    def _log_probs(self, translate: Translator, changed: Changed) -> Float[Tensor, "window direction vocab"]:
+        return self.engine.log_probs(translate(changed.flatten(0, 1))).unflatten(0, changed.shape[:2])
+
+    @staticmethod
+    def _parts(changed: Changed) -> Sequence[Changed]:
+        return changed.split(max(1, _ROWS // len(changed)), dim=1)
 
 
 def basis(fit: Regression) -> Float[Tensor, "direction d_model"]:
@@ -64,37 +85,27 @@ def basis(fit: Regression) -> Float[Tensor, "direction d_model"]:
     return torch.linalg.svd(fit.slope.T @ root).Vh @ root.T
 
 
-def interventions(
+def random_changes(
     windows: Intervened, fit: Regression, count: int, generator: torch.Generator
 ) -> Iterator[tuple[str, Changed]]:
-    """`count` changes of each kind. Basis directions are spread evenly from the first to the last."""
-    stream, ordered = windows.stream[:, None], basis(fit)
-    root, width = torch.linalg.cholesky(fit.covariance).float(), len(ordered)
-    random = torch.randn(count, width, generator=generator).to(root.device) @ root.T / width**0.5
+    """Along directions with the stream's covariance, which are the same for every lens."""
+    root, width = torch.linalg.cholesky(fit.covariance).float(), len(fit.mean)
+    directions = torch.randn(count, width, generator=generator).to(root.device) @ root.T / width**0.5
+    return _along("random", windows, fit.mean, directions)
+
+
+def basis_changes(windows: Intervened, fit: Regression, count: int) -> Iterator[tuple[str, Changed]]:
+    """Along the directions of one lens, which are spread evenly from its first to its last."""
+    stream, ordered, width = windows.stream[:, None], basis(fit), len(fit.mean)
     # The last direction of a centred stream is the one that it lacks.
     spread = ordered[torch.linspace(0, width - 2, min(count, width - 1)).round().long()]
-    for kind, directions in (("random", random), ("basis", spread)):
-        yield f"perturb_{kind}", stream + _scale(windows, directions[:: max(1, count // 8)]) * directions
-        unit = torch.nn.functional.normalize(directions, dim=1)
-        yield f"project_{kind}", stream - ((windows.stream - fit.mean) @ unit.T)[..., None] * unit
+    yield from _along("basis", windows, fit.mean, spread)
     span = torch.linalg.qr(ordered[: min(_RESAMPLED, width // 2)].T).Q
     donors = torch.stack([windows.stream.roll(n, 0) for n in range(1, len(stream))[:count]], dim=1)
     yield "resample_basis", stream + (donors - stream) @ span @ span.T
 
 
-def _scale(windows: Intervened, directions: Tensor) -> float:
-    """One factor for all directions, so that some still matter more than others."""
-    scale, measure = 1.0, _model_shift(windows)
-    for _ in range(5):  # KL grows with about the square of the factor
-        scale *= min(30.0, (SHIFT / max(measure(windows.stream[:, None] + scale * directions), 1e-9)) ** 0.5)
-    return scale
-
-
-def _model_shift(windows: Intervened) -> Callable[[Changed], float]:
-    def log_probs(changed: Changed) -> Tensor:
-        return windows.engine.log_probs(windows.model(changed.flatten(0, 1))).unflatten(0, changed.shape[:2])
-
-    clean = log_probs(windows.stream[:, None])
-    return lambda changed: float(
-        torch.cat([kl_divergence(clean, log_probs(x)) for x in changed.split(4, 1)], 1).mean()
-    )
+def _along(kind: str, windows: Intervened, mean: Tensor, directions: Tensor) -> Iterator[tuple[str, Changed]]:
+    stream, unit = windows.stream[:, None], torch.nn.functional.normalize(directions, dim=1)
+    yield f"perturb_{kind}", stream + windows.scale(directions[:: max(1, len(directions) // 8)]) * directions
+    yield f"project_{kind}", stream - ((windows.stream - mean) @ unit.T)[..., None] * unit

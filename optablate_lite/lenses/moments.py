@@ -10,14 +10,7 @@ from torch import Tensor
 
 from optablate_lite.engine.forward import Stream
 
-Square = Float[Tensor, "*block d d"]
-
-
-def whitener(covariance: Square) -> Square:
-    """covariance^−½, damped by a typical eigenvalue: the mean is ruled by a few huge ones."""
-    values, vectors = torch.linalg.eigh(covariance.double())
-    damping = torch.maximum(0.1 * values.median(-1).values, 1e-4 * values.mean(-1)).clamp(min=1e-30)
-    return (vectors * (values.clamp(min=0) + damping[..., None]).rsqrt()[..., None, :] @ vectors.mT).float()
+Square = Float[Tensor, "d_model d_model"]
 
 
 @dataclass(frozen=True)

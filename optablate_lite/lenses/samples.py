@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -12,8 +13,9 @@ from optablate_lite.engine.batch import Tokens, pack
 from optablate_lite.engine.forward import Engine, Stream
 from optablate_lite.engine.recording import MAX_TOKENS, Recording
 from optablate_lite.lenses.lens import Translator
+from optablate_lite.lenses.shortlist import Shortlist
 
-CACHE_BYTES = 4_000_000_000  # of training streams; the rest are computed again
+CACHE_BYTES = 7_500_000_000  # of training streams; the rest are computed again
 _SHARD = 128  # windows whose positions are shuffled together
 
 
@@ -51,21 +53,36 @@ class LastTokens:
 @dataclass(frozen=True)
 class Samples:
     streams: dict[int, Stream]  # by layer, and the last; in bf16
-    targets: Stream  # the mean of the unembedding vectors under the model's prediction
+    shortlist: Shortlist
+    targets: Stream  # the mean of its unembedding vectors under the model's prediction
 
     def loss(self, engine: Engine, final: Stream) -> Tensor:
         """The mean KL up to a constant, with no second pass over the vocabulary for the model's side."""
         normed = engine.norm(final)
-        return (engine.weights.unembed(normed).logsumexp(-1) - (normed * self.targets).sum(-1)).mean()
+        return (self.shortlist.logits(normed).logsumexp(-1) - (normed * self.targets).sum(-1)).mean()
+
+    @property
+    def nbytes(self) -> int:
+        held = (self.targets, self.shortlist.tokens, self.shortlist.offsets, *self.streams.values())
+        return sum(x.nbytes for x in held)
 
 
 class TrainingSamples:
-    """The last `positions` of each window, in batches that are the same for every lens and layer."""
+    """The last `positions` of each window, in batches that are the same for every lens and layer.
+
+    A batch has about `size` samples, and a shortlist of so many `tokens`.
+    """
 
     def __init__(
-        self, engine: Engine, windows: Sequence[Tokens], layers: Sequence[int], positions: int, size: int
+        self,
+        engine: Engine,
+        windows: Sequence[Tokens],
+        layers: Sequence[int],
+        positions: int,
+        size: int,
+        tokens: int,
     ) -> None:
-        self.engine, self._windows, self._positions = engine, windows, positions
+        self.engine, self._windows, self._positions, self._tokens = engine, windows, positions, tokens
         self._layers, self._shards = [*layers, engine.n_layers], max(1, len(windows) // _SHARD)
         self._parts = max(1, len(windows) // self._shards * positions // size)
         self._kept: dict[int, list[Samples]] = {}
@@ -79,7 +96,7 @@ class TrainingSamples:
         shard, part = divmod(step % len(self), self._parts)
         if shard not in self._kept and shard not in self._latest:
             self._latest = {shard: (found := self._shard(shard))}
-            self._bytes += sum(x.nbytes for each in found for x in (each.targets, *each.streams.values()))
+            self._bytes += sum(each.nbytes for each in found)
             if self._bytes <= CACHE_BYTES:
                 self._kept[shard] = found
         return (self._kept.get(shard) or self._latest[shard])[part]
@@ -88,17 +105,22 @@ class TrainingSamples:
         """Enough batches for so many samples, or all of them."""
         return (self[step] for step in range(min(len(self), -(-count // len(self[0].targets)))))
 
+    @cached_property
+    def _vectors(self) -> Tensor:
+        return self.engine.weights.unembed.weight.T.contiguous().to(self.engine.search_dtype)
+
     def _shard(self, shard: int) -> list[Samples]:
-        runs = _recorded(self.engine, self._windows[shard :: self._shards], self._positions)
+        start, stop = (len(self._windows) * i // self._shards for i in (shard, shard + 1))
+        runs = _recorded(self.engine, self._windows[start:stop], self._positions)
         streams = torch.cat(
             [torch.stack([run.streams[i][rows] for i in self._layers]) for run, rows in runs], 1
         )
-        order, found = torch.randperm(streams.shape[1], generator=torch.Generator().manual_seed(shard)), []
-        for rows in order.tensor_split(self._parts):
-            normed = self.engine.norm(streams[-1, rows]).requires_grad_()
+        generator, unembed, found = torch.Generator().manual_seed(shard), self.engine.weights.unembed, []
+        for rows in torch.randperm(streams.shape[1], generator=generator).tensor_split(self._parts):
+            normed = self.engine.norm(streams[-1, rows])
+            shortlist = Shortlist.draw(self._vectors, unembed.bias, unembed(normed), self._tokens, generator)
             with torch.enable_grad():
-                (targets,) = torch.autograd.grad(
-                    self.engine.weights.unembed(normed).logsumexp(-1).sum(), normed
-                )
-            found.append(Samples(dict(zip(self._layers, streams[:, rows].bfloat16(), strict=True)), targets))
+                total = shortlist.logits(normed.requires_grad_()).logsumexp(-1).sum()
+            kept = dict(zip(self._layers, streams[:, rows].bfloat16(), strict=True))
+            found.append(Samples(kept, shortlist, torch.autograd.grad(total, normed)[0]))
         return found

@@ -36,7 +36,7 @@ def descend(
     The time is processor seconds spent stepping.
     `gradient(point, step)` must depend on nothing else, so that a resumed run takes the same path.
     """
-    if not state:
+    if "point" not in state:
         state.update(point=start.clone(), average=start.clone(), best=start.clone())
         state.update(clock=torch.zeros(2, dtype=torch.float64), curve=torch.zeros(0, 3, dtype=torch.float64))
     point, average, clock = state["point"], state["average"], state["clock"]

@@ -205,6 +205,7 @@ class LensBudget:
     train_windows: int  # steps go round so many
     positions: int  # the last so many of each window are samples
     batch: int
+    shortlist: int  # tokens of the vocabulary that a step reads
     mean_windows: int
     validation_windows: int
     test_windows: int
@@ -213,19 +214,29 @@ class LensBudget:
     intervened_windows: int
 
 
-def _lens_fits(steps: int, checks: int, samples: int) -> dict[str, LensFit]:
-    """A step of the tuned lens is the cheaper, so it takes twice as many."""
+def _lens_fits(oca: int, tuned: int, checks: int, samples: int) -> dict[str, LensFit]:
+    """A step of the tuned lens is much the cheaper, so it takes more of them."""
     return {
-        lens: LensFit(Schedule(n, check_every=n // checks, averaged=True), rate, 16 * samples, samples)
-        for lens, n, rate in (("tuned", 2 * steps, 0.03), ("oca", steps, 0.5))
+        lens: LensFit(Schedule(n, check_every=n // checks, averaged=True), unknowns, 16 * samples, samples)
+        for lens, n, unknowns in (("tuned", tuned, 3.0), ("oca", oca, 0.4))
     }
 
 
 LENSES = {
-    "quick": LensBudget("quick", 384, 24, 256, 256, 128, 256, _lens_fits(32, 2, 1024), 16, 16),
-    "book": LensBudget("book", 6400, 24, 384, 2048, 512, 1024, _lens_fits(300, 6, 3072), 64, 64),
+    "quick": LensBudget("quick", 384, 24, 256, 4096, 256, 128, 256, _lens_fits(32, 72, 2, 1024), 16, 16),
+    "book": LensBudget("book", 12_800, 24, 384, 4096, 2048, 512, 1024, _lens_fits(120, 960, 6, 3072), 64, 64),
     "paper": LensBudget(
-        "paper", 3_000_000, 1, 128, 10_000, 1024, 10_000, _lens_fits(30_000, 30, 12_800), 256, 256
+        "paper",
+        3_000_000,
+        1,
+        128,
+        10**6,
+        10_000,
+        1024,
+        10_000,
+        _lens_fits(30_000, 60_000, 30, 12_800),
+        256,
+        256,
     ),
 }
 

@@ -7,7 +7,7 @@ from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.api.lens_report import metrics
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.lenses import samples
-from optablate_lite.lenses.faithfulness import SHIFT, Intervened, basis, interventions
+from optablate_lite.lenses.faithfulness import SHIFT, Intervened, basis, basis_changes, random_changes
 from optablate_lite.lenses.fit import Fitter
 from optablate_lite.lenses.lens import translator
 from optablate_lite.lenses.moments import Regression
@@ -17,6 +17,8 @@ from optablate_lite.optimize.loop import Schedule
 from optablate_lite.runs.budgets import LENSES
 from optablate_lite.tasks.text import encode_documents, in_turn
 
+WHOLE = 10**6  # a shortlist of every token
+
 
 @pytest.fixture(scope="module")
 def windows(task, documents):
@@ -25,11 +27,11 @@ def windows(task, documents):
 
 @pytest.fixture(scope="module")
 def changes(engine, windows):
-    streams = [
-        each.streams[1].float() for each in TrainingSamples(engine, windows[:40], [1], 24, 240).first(960)
-    ]
+    batches = TrainingSamples(engine, windows[:40], [1], 24, 240, WHOLE).first(960)
+    streams = [each.streams[1].float() for each in batches]
     fit, run = Regression.of((x, x) for x in streams), Intervened(engine, windows[:8], 1)
-    return run, fit, dict(interventions(run, fit, 6, torch.Generator().manual_seed(0)))
+    random = random_changes(run, fit, 6, torch.Generator().manual_seed(0))
+    return run, fit, dict([*random, *basis_changes(run, fit, 6)])
 
 
 def test_with_each_windows_own_attention_outputs_a_lens_is_the_model(any_model, windows):
@@ -44,15 +46,25 @@ def test_with_each_windows_own_attention_outputs_a_lens_is_the_model(any_model, 
 
 
 def test_the_training_loss_differs_from_kl_by_a_constant(engine, windows):
-    batch = TrainingSamples(engine, windows[:4], [0, 1], 24, 96)[0]
+    batch = TrainingSamples(engine, windows[:4], [0, 1], 24, 96, WHOLE)[0]
     first, second, final = (stream.float() for stream in batch.streams.values())
     kl = [kl_divergence(engine.log_probs(final), engine.log_probs(x)).mean() for x in (first, second)]
     assert torch.isclose(batch.loss(engine, first) - batch.loss(engine, second), kl[0] - kl[1], rtol=0.02)
 
 
+def test_on_a_shortlist_the_loss_is_still_least_at_the_model(engine, windows):
+    batch = TrainingSamples(engine, windows[:4], [0], 24, 96, tokens=20)[0]
+    first, final = (stream.float().requires_grad_() for stream in batch.streams.values())
+    far, near = (torch.autograd.grad(batch.loss(engine, x), x)[0].norm() for x in (first, final))
+    assert len(batch.shortlist.tokens) == 20
+    assert near < 0.05 * far
+
+
 def test_oca_recovers_from_a_poor_start(engine, windows):
     fitter = Fitter(
-        TrainingSamples(engine, windows[:60], [1], 24, 240), last := LastTokens(engine, windows[-60:]), 0
+        TrainingSamples(engine, windows[:60], [1], 24, 240, WHOLE),
+        last := LastTokens(engine, windows[-60:]),
+        0,
     )
     means, fit = (
         last.attention.mean(1),
@@ -67,7 +79,7 @@ def test_oca_recovers_from_a_poor_start(engine, windows):
 
 def test_samples_are_every_position_but_the_first_whether_or_not_they_are_kept(engine, windows, monkeypatch):
     def streams():
-        batches = TrainingSamples(engine, windows[:5], [0], 24, 40)
+        batches = TrainingSamples(engine, windows[:5], [0], 24, 40, WHOLE)
         return torch.cat([batches[step].streams[0] for step in range(len(batches))]).float()
 
     kept, tokens = streams(), torch.tensor(windows[:5])[:, 1:]
@@ -92,8 +104,9 @@ def test_the_model_as_its_own_lens_scores_one_and_the_logit_lens_less(changes):
     run, _, changed = changes
     assert len(changed) == 5
     for each in changed.values():
-        assert metrics(run.responses(run.model, each).numpy()) == pytest.approx((1, 1), abs=1e-4)
-        assert metrics(run.responses(lambda stream: stream, each).numpy())[1] < 0.99
+        itself, logit = map(metrics, run.responses([run.model, lambda stream: stream], each).numpy())
+        assert itself == pytest.approx((1, 1), abs=1e-4)
+        assert logit[1] < 0.99
 
 
 def test_the_models_response_is_what_a_hook_gives(changes, model, windows):
@@ -104,7 +117,7 @@ def test_the_models_response_is_what_a_hook_gives(changes, model, windows):
 
     tokens, hooks = torch.tensor(windows[:8]), [("blocks.1.hook_resid_pre", change)]
     before, after = (model.run_with_hooks(tokens, fwd_hooks=h)[:, -1].log_softmax(-1) for h in ([], hooks))
-    shifts = run.responses(run.model, changed["perturb_basis"])[0]
+    shifts = run.responses([run.model], changed["perturb_basis"])[0, 0]
     assert torch.allclose(shifts[:, 2], kl_divergence(before, after), rtol=0.005)
     assert shifts.mean() == pytest.approx(SHIFT, rel=0.2)
 

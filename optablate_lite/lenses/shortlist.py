@@ -1,0 +1,38 @@
+"""A weighted sample of the vocabulary, which stands in for all of it while a lens trains.
+
+Unembedding is most of a step's work, yet one batch gives nearly all its probability to a few thousand tokens.
+The model and the lens are both normalised over the shortlist, so their KL is still least where they agree.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from optablate_lite.engine.forward import Stream
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    vectors: Float[Tensor, "vocab d_model"]  # the whole unembedding, which all shortlists share
+    tokens: Int[Tensor, " kept"]
+    offsets: Float[Tensor, " kept"]  # a token's bias, plus the log of the number that it stands for
+
+    @classmethod
+    def draw(
+        cls, vectors: Tensor, bias: Tensor, logits: Tensor, size: int, generator: torch.Generator
+    ) -> Self:
+        """By priority sampling (Duffield et al. 2007): likely tokens are always in, and sums unbiased."""
+        if size >= len(bias):
+            return cls(vectors, torch.arange(len(bias), device=bias.device), bias)
+        need = logits.softmax(-1).square_().sum(0).sqrt_().clamp(min=1e-20)
+        draws = 1 - torch.rand(len(need), generator=generator).to(need.device)
+        priorities, tokens = (need / draws).topk(size + 1)
+        tokens = tokens[:-1].sort().values
+        return cls(vectors, tokens, bias[tokens] + (priorities[-1] / need[tokens]).clamp(min=1).log())
+
+    def logits(self, normed: Stream) -> Float[Tensor, "row kept"]:
+        kept = self.vectors.index_select(0, self.tokens)
+        return (normed.to(kept.dtype) @ kept.T).float() + self.offsets
