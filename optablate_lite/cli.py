@@ -307,7 +307,9 @@ def elicit(
 def reproduce(
     name: Annotated[
         str,
-        Argument(help="table1, optimizer, circuits[/TASK], tracing[/samples], lenses or elicitation."),
+        Argument(
+            help="table1, optimizer, circuits[/TASK], tracing[/samples], lenses[/samples] or elicitation."
+        ),
     ],
     model: Annotated[
         str | None, Option(metavar="NAME_OR_FOLDER", help="By default, those that the book stores.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from optablate_lite.api.result import Result
@@ -48,6 +49,17 @@ class LensResult(Result):
         if (key := f"{lens}/{layer}") not in (losses := self._run.results.arrays.get("losses", {})):
             raise ValueError(f"This run did not score the lens {lens!r} at layer {layer!r}.")
         return losses[key].copy()
+
+    def responses(self) -> pd.DataFrame:
+        """What faithfulness is computed from: a row for each direction or, under resampling, each window.
+
+        The columns are lens, layer, intervention, the mean KL model_shift and lens_shift, and their cosine.
+        """
+        if "responses" not in (arrays := self._run.results.arrays):
+            raise ValueError("This run made no interventions. `lens_faithfulness` does.")
+        rows = [(*key.split("/"), *row) for key, x in arrays["responses"].items() for row in x.T.tolist()]
+        columns = ["lens", "layer", "intervention", "model_shift", "lens_shift", "cosine"]
+        return pd.DataFrame(rows, columns=columns).astype({"layer": int})
 
     def export_tuned_lens(self, folder: str | Path) -> None:
         """Write the tuned lens to a new folder, as the tuned-lens package stores one."""

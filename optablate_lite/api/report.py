@@ -75,4 +75,5 @@ def _views(result: Result) -> tuple[dict[str, Figure], list[Frame]]:
             tables["faithfulness"]
         )
         explorers.append(viz.faithfulness_explorer({model: tables["faithfulness"]}))
+        explorers.append(viz.response_explorer(result.responses(), tables["faithfulness"]))
     return figures, explorers

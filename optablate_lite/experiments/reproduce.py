@@ -18,18 +18,24 @@ from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
 from optablate_lite.experiments.circuits import SIZES, curves_job
-from optablate_lite.experiments.lenses import LAYERS, Lenses, lenses_to_elicit
+from optablate_lite.experiments.lenses import (
+    LAYERS,
+    SAMPLE_LAYERS,
+    Lenses,
+    lens_samples_job,
+    lenses_to_elicit,
+)
 from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
 from optablate_lite.experiments.tracing import PANELS, samples_job, tracing_job
-from optablate_lite.formats.documents import web_text
+from optablate_lite.formats.documents import read_documents, web_text
 from optablate_lite.formats.examples import SETS, public_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
 from optablate_lite.runs.provenance import CHECKOUT
 
-STORED = CHECKOUT / "data" / "results"
+STORED, _SAMPLES = CHECKOUT / "data" / "results", CHECKOUT / "data" / "samples"
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,9 @@ def _tracing(request: Request) -> Iterator[Result]:
     return map(run, request.models(list(PANELS)))
 
 
-def _samples(request: Request) -> Iterator[Result]:
+def _tracing_samples(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.TRACING)
-    rows = read_facts((request.data_dir or CHECKOUT / "data" / "samples") / "facts.csv")
+    rows = read_facts((request.data_dir or _SAMPLES) / "facts.csv")
     job = samples_job(load_model(request.model or "gpt2", request.device), rows, budget, request.seed)
     yield TraceResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
 
@@ -90,6 +96,15 @@ def _lenses(request: Request) -> Iterator[Result]:
         return run_lenses(job, _label(job, "lenses", name), request.out / name, True, request.scheduler)
 
     return map(run, request.models(list(LAYERS)))
+
+
+def _lens_samples(request: Request) -> Iterator[Result]:
+    budget = budgets.choose("budget", request.budget, budgets.LENSES)
+    texts = read_documents((request.data_dir or _SAMPLES) / "text.txt")
+    model = load_model(request.model or "gpt2", request.device)
+    for step in SAMPLE_LAYERS:
+        job = lens_samples_job(model, step, STORED / "lenses" / "gpt2", texts, budget, request.seed)
+        yield run_lenses(job, _label(job, request.name, step), request.out / step, True, request.scheduler)
 
 
 def _elicitation(request: Request) -> Iterator[Result]:
@@ -122,8 +137,9 @@ EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "circuits": partial(_circuits, {task: task for task in SIZES}),
     **{f"circuits/{task}": partial(_circuits, {task: ""}) for task in SIZES},
     "tracing": _tracing,
-    "tracing/samples": _samples,
+    "tracing/samples": _tracing_samples,
     "lenses": _lenses,
+    "lenses/samples": _lens_samples,
     "elicitation": _elicitation,
 }
 

@@ -10,7 +10,8 @@ from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head
 from optablate_lite.viz.figure import show
 from optablate_lite.viz.frontier import plot_frontier, plot_searches
 from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
-from optablate_lite.viz.lenses import plot_accuracy, plot_faithfulness, plot_lenses
+from optablate_lite.viz.lens_explorers import response_explorer, token_explorer
+from optablate_lite.viz.lenses import plot_accuracy, plot_faithfulness, plot_lens_fits, plot_lenses
 from optablate_lite.viz.style import STYLES
 from optablate_lite.viz.summaries import plot_curves, plot_lines, plot_optimizers, plot_split, plot_table1
 from optablate_lite.viz.widgets import figure_widget, knockout_widget, prediction_widget
@@ -34,6 +35,7 @@ __all__ = [
     "plot_faithfulness",
     "plot_frontier",
     "plot_gaps",
+    "plot_lens_fits",
     "plot_lenses",
     "plot_lines",
     "plot_optimizers",
@@ -41,7 +43,9 @@ __all__ = [
     "plot_split",
     "plot_table1",
     "prediction_widget",
+    "response_explorer",
     "scatter_matrix",
     "show",
+    "token_explorer",
     "toy_explorer",
 ]

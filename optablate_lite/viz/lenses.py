@@ -3,8 +3,8 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from optablate_lite.viz.figure import band, panels
-from optablate_lite.viz.style import INK, LENSES
+from optablate_lite.viz.figure import band, panels, plain_ticks
+from optablate_lite.viz.style import GREY, INK, LENSES
 
 INTERVENTIONS = {
     "perturb_random": "Perturb along a random direction",
@@ -17,15 +17,43 @@ METRICS = {"magnitude_correlation": "Magnitude correlation", "direction_similari
 DEMOS = {"correct": "True labels", "permuted": "False labels"}
 
 
-def plot_lenses(kl: pd.DataFrame) -> Figure:
-    """`kl` has the columns lens, layer, kl and stderr."""
-    figure, (ax,) = panels(3.8)
+def plot_lenses(kl: pd.DataFrame, paper: pd.DataFrame | None = None) -> Figure:
+    """Both tables have the columns lens, layer and kl; the first also stderr."""
+    figure, (ax,) = panels(4.4)
     for lens, curve in kl.groupby("lens", sort=False):
         margin = 1.96 * curve["stderr"]
         band(ax, LENSES[str(lens)], curve["layer"], curve["kl"], curve["kl"] - margin, curve["kl"] + margin)
+    if paper is not None:
+        colors = [LENSES[lens].color for lens in paper["lens"]]
+        ax.scatter(paper["layer"], paper["kl"], 50, "none", edgecolors=colors, lw=0.8, zorder=3)
+        ax.scatter([], [], 50, "none", edgecolors=GREY, label="The paper (≈)")
     ax.set(xlabel="Layer", ylabel="KL(model ‖ lens) in nats,\nwith its 95% interval", yscale="log")
-    ax.yaxis.set_major_formatter("{x:g}")
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    plain_ticks(ax.yaxis, kl["kl"].max() / max(kl["kl"].min(), 1e-9))
+    figure.legend(loc="outside upper center", ncols=6, frameon=False, columnspacing=1, handletextpad=0.4)
+    return figure
+
+
+def plot_lens_fits(curves: pd.DataFrame) -> Figure:
+    """A panel for each layer, from the columns lens, layer, seconds and validation."""
+    layers = curves.groupby("layer")
+    figure, axes = panels(2.9, 1, len(layers))
+    for ax, (layer, panel) in zip(axes, layers, strict=True):
+        for lens, curve in panel.groupby("lens"):
+            look = LENSES[str(lens)]
+            ax.plot(
+                curve["seconds"],
+                curve["validation"],
+                c=look.color,
+                marker=look.marker,
+                ms=3,
+                label=look.label,
+            )
+        ax.set_title(f"Layer {layer}", size=10)
+        ax.set_ylim(0)
+        ax.grid(axis="y")
+    axes[0].set_ylabel("Validation KL (nats)")
+    figure.supxlabel("Processor seconds of gradient steps", size=10)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 

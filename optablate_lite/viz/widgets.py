@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from optablate_lite.viz.explorers import Frame
 from optablate_lite.viz.figure import captioned
 from optablate_lite.viz.style import GREY, STYLES
 
@@ -63,8 +64,8 @@ def prediction_widget(
     )
 
 
-def figure_widget(draw: Callable[..., tuple[Figure, str]], **texts: str) -> Any:
-    """A box for each of `texts` and a button, above the figure and caption that `draw(**texts)` returns."""
+def figure_widget(draw: Callable[..., tuple[Figure, str] | Frame], **texts: str) -> Any:
+    """A box for each of `texts` and a button, above `draw(**texts)`: a figure and caption, or an explorer."""
     import ipywidgets
 
     boxes = {
@@ -74,8 +75,8 @@ def figure_widget(draw: Callable[..., tuple[Figure, str]], **texts: str) -> Any:
     button, result = ipywidgets.Button(description="Run"), ipywidgets.HTML()
 
     def drawn() -> str:
-        figure, caption = draw(**{name: box.value for name, box in boxes.items()})
-        return captioned(figure, caption, caption)
+        found = draw(**{name: box.value for name, box in boxes.items()})
+        return found._repr_html_() if isinstance(found, Frame) else captioned(*found, found[1])
 
     result.value = drawn()
     button.on_click(partial(_refresh, result, drawn))

@@ -1,5 +1,7 @@
 import json
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import optablate_lite as oa
 from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.formats import documents as corpus
-from optablate_lite.runs import units
+from optablate_lite.runs import budgets, units
 from optablate_lite.tasks.text import encode_documents, in_turn
 
 
@@ -32,14 +34,18 @@ def tuned_lens(model_folder, monkeypatch):
     return TunedLens, AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
 
 
-def test_learning_beats_each_lenss_untrained_form_at_every_layer(folder):
-    result = oa.load_run(folder)
+def test_learning_beats_each_lenss_untrained_form_at_every_layer(model, documents, small_budget, monkeypatch):
+    # A random model's positions have nothing in common, so the lenses learn at the one where they are scored.
+    budget = replace(budgets.LENSES[small_budget], positions=1, train_windows=2000, test_windows=500)
+    monkeypatch.setitem(budgets.LENSES, "last", budget)
+    rng, words = np.random.default_rng(0), " ".join(documents).split()
+    result = oa.fit_lens(model, [" ".join(rng.choice(words, 400)) for _ in range(100)], budget="last")
     kl = result.table.pivot(index="layer", columns="lens", values="kl")
     assert (kl.oca < kl["mean"]).all()
     assert (kl["mean"] < kl["resample"]).all()
     assert (kl.tuned < kl.logit).all()
     curves = result.tables["curves"].groupby(["lens", "layer"]).validation
-    assert (curves.min() < curves.first())["tuned"].all()
+    assert (curves.min() < curves.first()).all()
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -111,6 +117,11 @@ def test_faithfulness_has_each_lens_intervention_and_metric(model, folder, docum
     assert (table.low < table.high).all()
     assert table.query("lens == 'oca' and metric == 'direction_similarity'").value.between(0.5, 1).all()
     assert len(result.plot().axes) == 10
+    rows = result.responses().query("lens == 'tuned' and intervention == 'project_basis'")
+    both = np.log(rows.model_shift).corr(np.log(rows.lens_shift)), rows.cosine.mean()
+    assert list(table.query("lens == 'tuned' and intervention == 'project_basis'").value) == pytest.approx(
+        both, abs=1e-4
+    )
 
 
 def test_an_interrupted_fit_resumes_to_the_same_numbers(
@@ -144,6 +155,7 @@ def test_bad_requests_are_refused(load, model, folder, documents):
         (lambda: oa.score_lens(model, ["Too short."]), "0 test window"),
         (lambda: oa.score_lens(model, documents, lenses="oca"), "oca lens must be fitted first"),
         (lambda: oa.score_lens(load(seed=1), documents, folder), "has other weights"),
+        (result.responses, "made no interventions"),
         (lambda: oa.load_run(folder).lens(), "needs the model"),
         (lambda: result.lens()(torch.zeros(32), 3), "has no layer 3"),
         (lambda: result.lens()(torch.zeros(4, 16), 1), "ends in 32 numbers"),

@@ -3,6 +3,7 @@ import re
 from html import unescape
 
 import numpy as np
+import pandas as pd
 
 from optablate_lite import viz
 
@@ -18,6 +19,26 @@ def test_head_explorer_carries_each_gap_with_its_interval(gaps):
     assert data["methods"] == ["mean", "optimal"]
     assert np.allclose(data["cells"]["m0"]["mean"], [4, 1.96 * 0.4])
     assert [method for method, style in data["styles"].items() if not style["total"]] == ["cf"]
+
+
+def test_token_explorer_lays_guesses_out_by_layer_and_position():
+    rows = [
+        ("oca", layer, at, layer + at / 10, [f"{layer}{at}"], [0.12345]) for layer in (3, 10) for at in (1, 0)
+    ]
+    guesses = pd.DataFrame(rows, columns=["lens", "layer", "position", "kl", "tokens", "probabilities"])
+    cells = data_of(viz.token_explorer(["a", "</script>"], guesses))["cells"]
+    assert cells["oca"]["10"] == [[10, ["100"], [0.123]], [10.1, ["101"], [0.123]]]
+
+
+def test_response_explorer_pairs_each_lenss_dots_with_its_metrics():
+    keys = {"lens": ["oca", "tuned"], "layer": 4, "intervention": "project_basis"}
+    responses = pd.DataFrame(keys | {"model_shift": [0.2, 0.3], "lens_shift": [0.1, 0]})
+    scores = pd.DataFrame(
+        keys | {"metric": "direction_similarity", "value": [0.9, 0.5], "low": 0.4, "high": 1}
+    )
+    panel = data_of(viz.response_explorer(responses, scores))["panels"]["Project out a basis direction"]["4"]
+    assert panel["oca"] == {"dots": [[0.2, 0.1]], "metrics": [["Direction similarity", 0.9, 0.4, 1]]}
+    assert panel["tuned"]["dots"] == [[0.3, 1e-9]]
 
 
 def test_a_prompt_cannot_close_the_script():

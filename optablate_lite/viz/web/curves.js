@@ -1,8 +1,7 @@
 // A panel has a choice for each menu, and lines of [layer, value, low, high]. Layer -1 marks a level.
 const { menus, panels, looks, quantity, shares } = DATA;
 const written = (value) => (shares ? `${(100 * value).toFixed(1)}%` : number(value));
-// Greys would vanish in the dark theme, so they follow the text's colour.
-const color = (name) => ({ "#4B5563": "var(--muted)", "#222832": "var(--ink)" })[looks[name].color] ?? looks[name].color;
+const color = (name) => inTheme(looks[name].color);
 let lines, layers;
 
 // Each menu offers what goes with the choices before it.

@@ -2,6 +2,8 @@
 const $ = (id) => document.getElementById(id);
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 const percent = (share) => `${Math.round(100 * share)}%`;
+// Greys would vanish in the dark theme, so they follow the text's colour.
+const inTheme = (color) => ({ "#4B5563": "var(--muted)", "#222832": "var(--ink)" })[color] ?? color;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 // A new element. Children that are strings become text, never markup.
