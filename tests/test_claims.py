@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from optablate_lite.experiments import measures
+from optablate_lite.experiments import claims, measures
 from optablate_lite.experiments.claims import scorecard, verdict
 
 DATA = Path(__file__).parents[1] / "data"
@@ -66,6 +66,24 @@ def test_a_circuit_is_held_against_its_best_rival_and_against_the_papers():
     assert "2.0 times" in measures.weak_search("ioi", "ugs-cf-500/cf", run)
     gaps["ugs-cf-500"] = 0.2
     assert measures.weak_search("ioi", "ugs-cf-500/cf", run) == ""
+
+
+@pytest.mark.parametrize(("tuned_kl", "expected"), [(1.21, "reproduced"), (1.23, "inconclusive")])
+def test_a_poorly_fitted_lens_leaves_their_comparison_open(tmp_path, monkeypatch, tuned_kl, expected):
+    kl = pd.read_csv(DATA / "paper" / "lenses.csv").query("model == 'gpt2-large'")
+    assert {k: dict(zip(x.layer, x.kl, strict=True)) for k, x in kl.groupby("lens")} == measures.PUBLISHED_KL
+    kl = kl.assign(kl=kl.kl.replace(0.96, tuned_kl), dataset="average")
+    rows = pd.MultiIndex.from_product(
+        [["correct", "permuted"], ["oca", "oca - tuned"]], names=["demos", "lens"]
+    )
+    boosts = rows.to_frame().assign(dataset="average", picked_on="others", boost=0.2, low=0.1, high=0.3)
+    manifest = {"complete": True, "model": {"name": "gpt2-large"}, "budget": {"name": "book"}}
+    run = SimpleNamespace(table=kl, tables={"boosts": boosts}, manifest=manifest)
+    (folder := tmp_path / "elicitation" / "gpt2-large").mkdir(parents=True)
+    (folder / "manifest.json").touch()
+    monkeypatch.setattr(claims, "load_run", lambda folder: run)
+    monkeypatch.setattr(claims, "read_manifest", lambda folder: manifest)
+    assert list(scorecard(tmp_path).verdict[-3:]) == ["reproduced", expected, expected]
 
 
 def test_overlapping_intervals_widen_the_share_of_wins():

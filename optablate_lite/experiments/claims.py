@@ -33,6 +33,7 @@ class Claim:
     model: str = "gpt2"  # the paper's
     # Why a run cannot refute the claim, if it cannot.
     weakness: Callable[[Any], str] = lambda run: ""
+    compares_lenses: bool = False  # those of the folder RUN-lenses; if one is poorly fitted, nothing follows
 
 
 def verdict(side: str, bound: float, low: float, high: float, refutable: bool) -> str:
@@ -89,7 +90,8 @@ def _tracing(says: str, measure: str, name: str, side: str, paper: float) -> Cla
 
 def _boost(says: str, measure: str, lens: str, demos: str, paper: float) -> Claim:
     runs = tuple(f"elicitation/gpt2{size}" for size in ("-xl", "-large", ""))
-    return Claim(says, measure, ">", 0, paper, "≈", runs, partial(measures.boost, lens, demos), "gpt2-xl")
+    ours = partial(measures.boost, lens, demos)
+    return Claim(says, measure, ">", 0, paper, "≈", runs, ours, "gpt2-xl", compares_lenses=lens != "oca")
 
 
 _LENSES = ("lenses/gpt2",)
@@ -176,20 +178,21 @@ def scorecard(results: Path) -> pd.DataFrame:
         row |= {"mark": claim.mark, "holds_if": f"{claim.side} {claim.bound:g}"}
         folders = [results / run for run in claim.runs if (results / run / MANIFEST).exists()]
         finished = [folder for folder in folders if read_manifest(folder)["complete"]]
-        rows.append(row | (_judged(claim, opened(finished[0])) if finished else {"verdict": NOT_RUN}))
+        rows.append(row | (_judged(claim, finished[0], opened) if finished else {"verdict": NOT_RUN}))
     if all(row["verdict"] == NOT_RUN for row in rows):
         raise ValueError(f"{results} holds no finished run of `optablate reproduce`, such as table1.")
     columns = ["claim", "measure", "holds_if", "paper", "mark", "ours", "low", "high", "setting", "verdict"]
     return pd.DataFrame(rows, columns=columns).fillna({"setting": ""})
 
 
-def _judged(claim: Claim, run: Any) -> dict[str, Any]:
-    value, low, high = claim.ours(run)
+def _judged(claim: Claim, folder: Path, opened: Callable[[Path], Any]) -> dict[str, Any]:
+    value, low, high = claim.ours(run := opened(folder))
+    unfair = measures.weak_lenses(opened(Path(f"{folder}-lenses"))) if claim.compares_lenses else ""
     model, budget = (run.manifest[key]["name"] for key in ("model", "budget"))
     other = "" if Path(model).name == claim.model else f"{model}, where the paper has {claim.model}"
-    weak = [why for why in (other, "a quick run" * (budget == "quick"), claim.weakness(run)) if why]
+    weak = [why for why in (other, "a quick run" * (budget == "quick"), claim.weakness(run), unfair) if why]
     setting = "; ".join(weak or [f"the paper's model, at the {budget} budget"])
-    judged = verdict(claim.side, claim.bound, low, high, refutable=not weak)
+    judged = "inconclusive" if unfair else verdict(claim.side, claim.bound, low, high, refutable=not weak)
     return {"ours": value, "low": low, "high": high, "setting": setting, "verdict": judged}
 
 

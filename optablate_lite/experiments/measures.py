@@ -1,6 +1,7 @@
 """The numbers that the paper's claims are about, from finished runs. Nothing here needs torch."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +18,10 @@ PUBLISHED = {
     ("ioi", 500): {"optimal": 0.07, "cf": 0.17, "mean": 0.22, "resample": 1.15},
     ("greater_than", 200): {"optimal": 0.0088, "cf": 0.031, "mean": 0.043, "resample": 0.08},
 }
-_AS_GOOD = 1.25  # times the paper's gap
+# The KL of its lenses for GPT-2 large by layer, as in data/paper/lenses.csv.
+PUBLISHED_KL = {"oca": {10: 1.02, 20: 0.35, 30: 0.04}, "tuned": {10: 1.6, 20: 0.96, 30: 0.26}}
+_AS_GOOD = 1.25  # times the paper's gap or KL
+_READING = 0.02  # nats, for the error in reading a small KL from a figure
 
 
 def _row(run: Result, table: str, value: str, **keys: str) -> Estimate:
@@ -63,6 +67,19 @@ def kl_ratio(run: LensResult) -> Estimate:
     layers = run.tables["kl"].layer.unique()
     losses = [sum(run.losses(lens, layer) for layer in layers) for lens in ("oca", "tuned")]
     return bootstrap(lambda kl: kl[0] / kl[1], np.array(losses))
+
+
+def weak_lenses(run: Result) -> str:
+    if Path(run.manifest["model"]["name"]).name != "gpt2-large":
+        return ""
+    kl = run.table.set_index(["lens", "layer"]).kl
+    for lens, published in PUBLISHED_KL.items():
+        for layer, paper in published.items():
+            if kl[lens, layer] > _AS_GOOD * paper + _READING:
+                return (
+                    f"our {lens} lens has {kl[lens, layer] / paper:.1f} times the paper's KL at layer {layer}"
+                )
+    return ""
 
 
 def share_more_faithful(run: Result) -> Estimate:
