@@ -14,6 +14,10 @@ parts:
   - caption: Facts
     chapters:
       - file: book/08_causal_tracing
+  - caption: Lenses
+    chapters:
+      - file: book/09_lenses
+      - file: book/10_faithfulness
   - caption: On your own
     chapters:
       - file: book/12_your_model
