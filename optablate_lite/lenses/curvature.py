@@ -20,7 +20,7 @@ def of_affine(moments: Regression, inputs: Stream, probes: Stream) -> Coordinate
     left, right = torch.block_diag(axes, variances[-1:, None].sqrt()), _axes(probes)
     left[-1, :-1] = -moments.mean @ axes  # so that the matrix's steps leave the mean's image alone
     curvature = (inputs @ left[:-1] + left[-1]).square().T @ (probes @ right).square() / len(inputs)
-    return {"left": left, "right": right, "curvature": curvature}
+    return _as_saved(left=left, right=right, curvature=curvature)
 
 
 def of_vectors(probes: Float[Tensor, "layer sample d_model"]) -> Coordinates:
@@ -29,7 +29,7 @@ def of_vectors(probes: Float[Tensor, "layer sample d_model"]) -> Coordinates:
     scaled = probes * scales[:, None, None]
     left, right = scales[:, None] * _axes(scaled.flatten(1).T), _axes(scaled.flatten(0, 1))
     curvature = torch.einsum("la,lsd->asd", left, probes @ right).square().mean(1)
-    return {"left": left, "right": right, "curvature": curvature}
+    return _as_saved(left=left, right=right, curvature=curvature)
 
 
 def gains(curvature: Tensor, rate: float, unknowns: float) -> Tensor:
@@ -48,3 +48,8 @@ def gains(curvature: Tensor, rate: float, unknowns: float) -> Tensor:
 def _axes(rows: Tensor) -> Tensor:
     axes: Tensor = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors.float()
     return axes
+
+
+def _as_saved(**tensors: Tensor) -> Coordinates:
+    """Laid out as a checkpoint holds them, so that a resumed fit rounds as an unbroken one does."""
+    return {name: x.contiguous() for name, x in tensors.items()}

@@ -28,7 +28,7 @@ def reports(model, task, small_budget, facts_of, documents, tmp_path_factory):
 def test_a_run_has_one_offline_page_of_its_figures_explorer_and_settings(reports, name):
     page, manifest = (reports / name / "report.html").read_text(), oa.load_run(reports / name).manifest
     assert '<img src="data:image/png' in page
-    assert page.count("<iframe") == 1
+    assert page.count("<iframe") == (2 if name == "faithfulness" else 1)
     assert manifest["command"] in unescape(page)
     assert manifest["model"]["fingerprint"] in page
     assert not re.search(r"https?:|src=\"(?!data:)", page)
