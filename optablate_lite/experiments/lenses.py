@@ -15,7 +15,10 @@ from optablate_lite.runs.runner import Runner
 # What the book stores of each model. Any other model gets every layer.
 LAYERS = {"gpt2": list(range(12)), "gpt2-medium": [1, 5, 10, 15, 20, 23]}
 _ELICITED = {"gpt2-large": [5, 10, 14, 17, 20, 22, 24, 26, 28, 30, 32, 34]}
-SAMPLE_LAYERS = {"score": dict.fromkeys(LENSES, (2, 8)), "faithfulness": dict.fromkeys(LEARNED, (8,))}
+SAMPLE_LAYERS: dict[str, dict[str, Sequence[int]]] = {
+    "score": dict.fromkeys(LENSES, (2, 8)),
+    "faithfulness": dict.fromkeys(LEARNED, (8,)),
+}
 _SOURCE = f"OpenWebText, as in {SOURCE}"
 _MAX_BYTES = 15_000_000  # of a tuned lens that is stored under `book`; GPT-2 small's just fits
 
