@@ -62,6 +62,9 @@ def test_knocking_out_an_edge_runs_the_model(visit, lab, model_folder, tmp_path)
     nbformat.write(notebook, tmp_path / "live.ipynb")
     page, _ = visit(f"{lab['url']}lab/tree/live.ipynb?token={lab['token']}")
     page.set_default_timeout(180_000)
+    # On a slow machine, JupyterLab asks for the kernel that the notebook names.
+    dialog = page.locator("dialog.jp-Dialog", has_text="Select Kernel")
+    page.add_locator_handler(dialog, lambda: dialog.locator(".jp-mod-accept").click())
     cell = page.locator(".jp-Notebook .jp-Cell").first
     for _ in range(60):  # JupyterLab drops the request while its kernel is still starting
         cell.locator(".cm-content").click()
