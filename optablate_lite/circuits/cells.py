@@ -41,6 +41,10 @@ class Cells:
         own = slice(bounds[0] - self.bounds[0], bounds[-1] - self.bounds[0])
         return type(self)(self.numbers[nodes], self.nodes[own] - nodes.start, self.rows[own], bounds)
 
+    def among(self, nodes: Bool[Tensor, " node"]) -> Self:
+        """The cells of the chosen nodes, numbered afresh."""
+        return self.where((self.numbers > 0) & nodes[:, None])
+
     @property
     def span(self) -> slice:
         return slice(self.bounds[0], self.bounds[-1])

@@ -6,20 +6,23 @@ buffer and the destinations' gradients in another, so memory grows with nodes, n
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
 from optablate_lite.ablation.losses import LogProbs
 from optablate_lite.ablation.methods import Replacement
-from optablate_lite.circuits.cells import Layout
+from optablate_lite.circuits.cells import Cells, Layout
 from optablate_lite.circuits.graph import Circuit, Scores, Stage
 from optablate_lite.circuits.kernels import Streams, dots, mix
 from optablate_lite.circuits.replacements import Background
-from optablate_lite.circuits.stages import Heads, Mlp, Network
+from optablate_lite.circuits.stages import Heads, Mlp, Network, Step
 from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.cache import Cache
 from optablate_lite.tasks.task import Prompt
 
 Mask = Float[Tensor, "prompt destination source"]
@@ -29,7 +32,12 @@ class MaskedRun:
     """One batch under one replacement. Masks must be 0 outside `edges`: one set, or one for each prompt."""
 
     def __init__(
-        self, network: Network, prompts: Sequence[Prompt], replacement: Replacement, edges: Circuit
+        self,
+        network: Network,
+        prompts: Sequence[Prompt],
+        replacement: Replacement,
+        edges: Circuit,
+        cache: Cache[Background] | None = None,
     ) -> None:
         self.network, engine, graph = network, network.engine, network.graph
         tokens = [prompt.tokens for prompt in prompts]
@@ -39,7 +47,8 @@ class MaskedRun:
         else:
             donors = [replacement(prompt) for prompt in prompts]
             self._layout = layout = Layout(graph, tokens, list(map(_opening, tokens, donors)), edges)
-            self._background = background = Background.of_donors(engine, donors, layout.batch)
+            run = partial(Background.of_donors, engine, donors, layout.batch)
+            self._background = background = cache.get((*tokens, *donors), run) if cache else run()
         sources, destinations = layout.sources, layout.destinations
         self._steps = [
             (Heads if stage.kind == "heads" else Mlp)(
@@ -58,17 +67,19 @@ class MaskedRun:
         embedded, first = engine.embed(layout.batch) - background.embedding[background.rows], sources[0:1]
         self.deviations[first.span] = embedded[first.rows]
 
-    def forward(self, mask: Mask, first: Stage | None = None) -> LogProbs:
-        """Given `first`, earlier stages stay as the last call left them. Needs grad mode for `backward`."""
+    def forward(self, mask: Mask, only: Bool[Tensor, " source"] | None = None) -> LogProbs:
+        """Given `only`, other sources stay as the last call left them. Needs grad mode for `backward`."""
         # The background is a first source that all read. A last prompt, with no edges, owns the shared rows.
         self._mask = functional.pad(mask, (1, 0, 0, 0, 0, 1))
         self._mask[..., 0] = 1
         for step in self._steps:
-            if first is None or step.stage.nodes.start >= first.nodes.start:
-                step.forward(self._read(step.stage), self.deviations[step.writes.span])
-        self._final = (
-            self._read(self.network.graph.stages[-1]).float().requires_grad_(torch.is_grad_enabled())
-        )
+            if only is None:
+                step.forward(self._read(step.stage, step.reads), self.deviations[step.writes.span])
+            else:
+                self._redo(step, only[step.stage.nodes])
+        last = self.network.graph.stages[-1]
+        final = self._read(last, self._layout.destinations[last.destinations])
+        self._final = final.float().requires_grad_(torch.is_grad_enabled())
         return self.network.engine.log_probs(self._final)
 
     def backward(self, losses: Float[Tensor, " prompt"]) -> None:
@@ -118,12 +129,19 @@ class MaskedRun:
         streams[0] = 0
         return streams
 
-    def _read(self, stage: Stage) -> Streams:
+    def _redo(self, step: Step, nodes: Bool[Tensor, " node"]) -> None:
+        if nodes.any() and len((writes := step.writes.among(nodes)).rows):
+            reads = step.reads.among(nodes.repeat(len(step.reads.numbers) // len(nodes)))
+            found = self.deviations.new_empty(len(writes.rows), self.deviations.shape[1])
+            replace(step, reads=reads, writes=writes).forward(self._read(step.stage, reads), found)
+            self.deviations[step.writes.numbers[writes.nodes, writes.rows]] = found
+
+    def _read(self, stage: Stage, cells: Cells) -> Streams:
         background, after_heads = self._background, stage.kind == "mlp" and not self.network.engine.parallel
         stream = background.blocks[stage.layer].mid if after_heads else background.entering(stage.layer)
         torch.index_select(stream.to(self.network.dtype), 0, background.rows, out=self._base)
-        shares, cells = self._mask[:, stage.destinations, : 1 + stage.reads], self._layout.destinations
-        return mix(shares, self._layout.owners, cells[stage.destinations], self._numbers, self._buffer)
+        shares = self._mask[:, stage.destinations, : 1 + stage.reads]
+        return mix(shares, self._layout.owners, cells, self._numbers, self._buffer)
 
 
 def _opening(prompt: Tokens, donor: Tokens) -> int:

@@ -11,13 +11,16 @@ from optablate_lite.ablation.losses import LogProbs, kl_divergence, loss_gap
 from optablate_lite.ablation.methods import Replacement
 from optablate_lite.circuits.graph import Circuit, Graph, Scores
 from optablate_lite.circuits.masked import Mask, MaskedRun
+from optablate_lite.circuits.replacements import Background
 from optablate_lite.circuits.stages import Network
-from optablate_lite.engine.batch import Tokens, pack
+from optablate_lite.engine.batch import pack
+from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.forward import Final
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 RUN_BYTES = 1_300_000_000  # of one masked run with every node live; a larger batch goes in parts
-CACHE_BYTES = 500_000_000  # of the full model's last residual streams; the rest are computed again
+FINAL_BYTES = 500_000_000  # of the full model's last residual streams
+DONOR_BYTES = 1_800_000_000  # of the donors' runs for validation and test prompts
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ class Evaluator:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._finals: dict[tuple[Tokens, ...], Final] = {}
-        self._bytes = 0
+        self._finals: Cache[Final] = Cache(FINAL_BYTES)
+        self._donors: Cache[Background] = Cache(DONOR_BYTES)
 
     def parts(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
         destinations, sources = self.network.graph.possible.shape
@@ -44,12 +47,12 @@ class Evaluator:
 
     def full(self, prompts: Sequence[Prompt]) -> LogProbs:
         engine, tokens = self.network.engine, tuple(prompt.tokens for prompt in prompts)
-        if (final := self._finals.get(tokens)) is None:
+
+        def run() -> Final:
             batch = pack(tokens, engine.device)
-            final = engine.run_from(0, engine.embed(batch), batch)
-            if self._bytes < CACHE_BYTES:
-                self._finals[tokens], self._bytes = final, self._bytes + final.nbytes
-        return engine.log_probs(final)
+            return engine.run_from(0, engine.embed(batch), batch)
+
+        return engine.log_probs(self._finals.get(tokens, run))
 
     def measure(self, prompts: Sequence[Prompt], ablated: LogProbs) -> Float[Tensor, " prompt"]:
         return loss_gap(kl_divergence, self.full(prompts), ablated, prompts)
@@ -60,7 +63,7 @@ class Evaluator:
     ) -> Float[Tensor, " prompt"]:
         gaps = []
         for part in self.parts(prompts):
-            run = MaskedRun(self.network, chosen := prompts[part], replacement, circuit)
+            run = MaskedRun(self.network, chosen := prompts[part], replacement, circuit, self._donors)
             gaps.append(self.measure(chosen, run.forward(circuit.float().expand(len(chosen), -1, -1))))
         return torch.cat(gaps)
 

@@ -55,6 +55,10 @@ class Background:
             blocks.append(BlockState(z.unflatten(1, (engine.n_heads, -1)), mid, mlp, stream := mid + mlp))
         return cls(embedding, blocks, batch.positions.clamp(max=len(constants) - 1))
 
+    @property
+    def nbytes(self) -> int:
+        return self.embedding.nbytes + sum(x.nbytes for block in self.blocks for x in vars(block).values())
+
     def entering(self, layer: int) -> Stream:
         return self.blocks[layer - 1].post if layer else self.embedding
 

@@ -122,7 +122,7 @@ def test_asking_a_result_for_what_it_lacks_says_what_it_has(folder, call, messag
         call(oa.load_run(folder))
 
 
-@pytest.mark.parametrize(("search", "ablation", "every"), [("ugs", "optimal", 3), ("acdc", "resample", 7)])
+@pytest.mark.parametrize(("search", "ablation", "every"), [("ugs", "optimal", 3), ("acdc", "resample", 2)])
 def test_an_interrupted_search_ends_as_an_unbroken_one(
     model, task, small_budget, tmp_path, monkeypatch, search, ablation, every
 ):

@@ -162,17 +162,19 @@ def test_a_batch_in_parts_gives_the_same_numbers(evaluator, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_run_can_go_on_from_a_stage(evaluator):
+@pytest.mark.parametrize("name", ["a0.h2<k>", "m0", "a1.h0<q>", "logits"])
+def test_a_run_can_redo_just_what_a_destination_changes(evaluator, name):
     network, graph = evaluator.network, evaluator.network.graph
-    mask, stage = random_mask(graph, len(PROMPTS)), graph.stages[2]
-    run = MaskedRun(network, PROMPTS, counterfactual, graph.possible)
+    circuit, destination = random_mask(graph, 1)[0] > 0, graph.destinations.index(name)
+    circuit[destination] = graph.possible[destination]
+    mask, changed = circuit.float().repeat(len(PROMPTS), 1, 1), graph.downstream(circuit, destination)
+    assert changed.sum() <= len(changed) - graph.n_heads
+    run = MaskedRun(network, PROMPTS, counterfactual, circuit)
     before = run.forward(mask)
-    mask[:, stage.destinations] = 0
-    after = run.forward(mask, stage)
-    assert not torch.allclose(after, before, atol=1e-3)
-    torch.testing.assert_close(
-        after, MaskedRun(network, PROMPTS, counterfactual, graph.possible).forward(mask)
-    )
+    mask[:, destination] = 0
+    after = run.forward(mask, changed)
+    assert not torch.allclose(after, before, atol=1e-5)
+    torch.testing.assert_close(after, MaskedRun(network, PROMPTS, counterfactual, circuit).forward(mask))
 
 
 def test_bf16_steers_as_fp32_does(engine, evaluator):

@@ -161,6 +161,24 @@ def test_each_search_finds_a_planted_circuit(planted, search):
     assert planted.validate(graph.parse(PLANTED)) < 0.02 * planted.validate(graph.parse([]))
 
 
+def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(model, engine):
+    problem, state = problem_of(engine, oa.ioi(model).train[:20]), Checkpoint()
+    graph, prompts = problem.graph, problem.batch(0, 2)
+    found = acdc(problem, [graph.n_edges - 100], 2, state).circuit(graph.n_edges - 100, graph)
+    assert state["visits"] <= len(graph.stages)
+
+    def gap(edges):
+        return problem.exact.gaps(prompts, edges, counterfactual).mean()
+
+    circuit, now = graph.possible, gap(graph.possible)
+    for destination, source in graph.possible.nonzero().flip(0):
+        if circuit.sum() > graph.n_edges - 100 and circuit[destination, source]:
+            trial = graph.prune(circuit.index_put((destination, source), torch.tensor(False)))
+            if (tried := gap(trial)) - now < state["first"]:
+                circuit, now = trial, tried
+    assert torch.equal(found, circuit)
+
+
 def test_the_inputs_integrated_gradients_add_up_to_the_whole_gap(one_layer):
     problem = replace(one_layer, train=one_layer.train[:1], pool=1, validation=one_layer.train[:1])
     problem = replace(problem, train=problem.train * 150, pool=150)

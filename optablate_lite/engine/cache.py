@@ -1,0 +1,27 @@
+"""Work that is worth keeping, while there is room."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, Protocol, TypeVar
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Value = TypeVar("Value", bound=Sized)
+
+
+class Cache(Generic[Value]):
+    """Keeps the first values that fit in `room` bytes, and computes the rest each time.
+
+    Batches come round in a cycle, so putting out old values for new ones would never give a hit.
+    """
+
+    def __init__(self, room: int) -> None:
+        self._room, self._kept = room, dict[Hashable, Value]()
+
+    def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        if (value := self._kept.get(key)) is None and (value := compute()).nbytes <= self._room:
+            self._kept[key], self._room = value, self._room - value.nbytes
+        return value
