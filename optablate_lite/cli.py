@@ -308,7 +308,8 @@ def reproduce(
     name: Annotated[
         str,
         Argument(
-            help="table1, optimizer, circuits[/TASK], tracing[/samples], lenses[/samples] or elicitation."
+            help="table1, optimizer, circuits[/TASK[/ABLATION]], tracing[/samples], lenses[/samples] "
+            "or elicitation."
         ),
     ],
     model: Annotated[

@@ -130,15 +130,19 @@ def test_a_circuit_that_was_found_scores_the_same_from_its_file(optablate):
 def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypatch):
     monkeypatch.setitem(circuits.SIZES, "ioi", (200, 220, 240))
     assert optablate("reproduce circuits/ioi").exit_code == 0
-    table = pd.read_csv("runs/circuits/ioi/frontier.csv")
     four = ["cf", "mean", "optimal", "resample"]
+    runs = {name: oa.load_run(f"runs/circuits/ioi/{name}") for name in four}
+    table = pd.concat(run.table for run in runs.values())
     assert dict(table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
         **dict.fromkeys(["ugs", "random"], four),
         **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
     }
     assert (table.edges <= table.max_edges).all()
-    result = oa.load_run("runs/circuits/ioi")
-    assert result.edges("random-cf-240") == result.edges("random-optimal-240") != result.edges("ugs-cf-240")
+    drawn = runs["cf"].edges("random-cf-240")
+    assert drawn == runs["optimal"].edges("random-optimal-240") != runs["cf"].edges("ugs-cf-240")
+
+    assert optablate("reproduce circuits/ioi/resample --out alone").exit_code == 0
+    pd.testing.assert_frame_equal(oa.load_run("alone").table, runs["resample"].table)
 
 
 def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, facts_of, tmp_path):

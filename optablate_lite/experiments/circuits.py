@@ -1,5 +1,7 @@
 """The paper's circuit figures: loss gap against size, under four ablations and for five searches."""
 
+from collections.abc import Iterator, Sequence
+
 from optablate_lite.api.circuit_job import CircuitJob
 from optablate_lite.api.circuit_report import Curve, Point
 from optablate_lite.circuits.manual import hand_found
@@ -12,17 +14,22 @@ ABLATIONS = ("cf", "mean", "resample", "optimal")
 SIZES = {"ioi": (250, 350, 500, 700, 1000), "greater_than": (100, 140, 200, 280, 400)}
 
 
-def curves_job(model: Model, task: Task, budget: CircuitBudget, seed: int) -> CircuitJob:
-    job, sizes = CircuitJob(model, task, budget, seed), SIZES[task.name]
-    curves = [Curve("ugs", ablation, sizes, seed) for ablation in ABLATIONS]
-    curves += [Curve(search, "cf", sizes, seed) for search in ("hcgs", "eap", "eap_ig")]
-    if task.name == "ioi":
-        curves.append(Curve("acdc", "cf", sizes, seed))
-    else:
-        curves += [Curve("ugs", "cf", sizes, seed + more) for more in (1, 2)]
-    curves += [Curve("random", ablation, sizes[2::2], seed) for ablation in ABLATIONS]
-    given = []
-    if job.settings["model"]["fingerprint"] == GPT2_SMALL:
-        given = [Point("manual", "manual", name, hand_found(task.name, job.graph)) for name in ABLATIONS]
-    job.plan(curves, given)
-    return job
+def curve_jobs(
+    model: Model, task: Task, ablations: Sequence[str], budget: CircuitBudget, seed: int
+) -> Iterator[CircuitJob]:
+    """One job, planned for each ablation in turn, so that they share the full model's runs."""
+    job = CircuitJob(model, task, budget, seed)
+    known = job.settings["model"]["fingerprint"] == GPT2_SMALL
+    for ablation in ablations:
+        given = [Point("manual", "manual", ablation, hand_found(task.name, job.graph))] if known else []
+        job.plan(_curves(task.name, ablation, seed), given)
+        yield job
+
+
+def _curves(task: str, ablation: str, seed: int) -> list[Curve]:
+    searches = [("ugs", seed)]
+    if ablation == "cf":
+        searches += [("hcgs", seed), ("eap", seed), ("eap_ig", seed)]
+        searches += [("acdc", seed)] if task == "ioi" else [("ugs", seed + 1), ("ugs", seed + 2)]
+    curves = [Curve(search, ablation, SIZES[task], own) for search, own in searches]
+    return [*curves, Curve("random", ablation, SIZES[task][2::2], seed)]

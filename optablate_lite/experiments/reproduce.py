@@ -17,7 +17,7 @@ from optablate_lite.api.lenses import run_lenses
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
-from optablate_lite.experiments.circuits import SIZES, curves_job
+from optablate_lite.experiments.circuits import ABLATIONS, SIZES, curve_jobs
 from optablate_lite.experiments.lenses import (
     LAYERS,
     SAMPLE_LAYERS,
@@ -61,12 +61,17 @@ def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result
     yield run_sweep(sweep, _label(sweep, request.name), request.out, True, request.scheduler)
 
 
-def _circuits(folders: dict[str, str], request: Request) -> Iterator[Result]:
+def _circuits(request: Request) -> Iterator[Result]:
+    """Whatever the name leaves open, the task or the ablation, gets a subfolder each."""
     budget = budgets.choose("budget", request.budget, budgets.CIRCUITS)
-    model = load_model(request.model or "gpt2", request.device)
-    for task in [TASKS[task](model, request.seed) for task in folders]:
-        job, folder = curves_job(model, task, budget, request.seed), request.out / folders[task.name]
-        yield CircuitResult(job.run(_label(job, f"circuits/{task.name}"), folder, True, request.scheduler))
+    model, (_, *chosen) = load_model(request.model or "gpt2", request.device), request.name.split("/")
+    ablations = chosen[1:] or ABLATIONS
+    for task in [TASKS[name](model, request.seed) for name in chosen[:1] or SIZES]:
+        jobs = curve_jobs(model, task, ablations, budget, request.seed)
+        for ablation, job in zip(ablations, jobs, strict=True):
+            name = f"circuits/{task.name}/{ablation}"
+            folder = request.out / Path(name).relative_to(request.name)
+            yield CircuitResult(job.run(_label(job, name), folder, True, request.scheduler))
 
 
 def _tracing(request: Request) -> Iterator[Result]:
@@ -134,8 +139,9 @@ def _elicitation(request: Request) -> Iterator[Result]:
 EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "table1": partial(_sweep, Table1),
     "optimizer": partial(_sweep, Optimizers),
-    "circuits": partial(_circuits, {task: task for task in SIZES}),
-    **{f"circuits/{task}": partial(_circuits, {task: ""}) for task in SIZES},
+    "circuits": _circuits,
+    **{f"circuits/{task}": _circuits for task in SIZES},
+    **{f"circuits/{task}/{ablation}": _circuits for task in SIZES for ablation in ABLATIONS},
     "tracing": _tracing,
     "tracing/samples": _tracing_samples,
     "lenses": _lenses,
