@@ -8,7 +8,12 @@ import pytest
 import torch
 
 import optablate_lite as oa
+from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
+from optablate_lite.circuits.acdc import _gap_within
+from optablate_lite.circuits.manual import hand_found
+from optablate_lite.circuits.problem import Evaluator, Problem
+from optablate_lite.circuits.stages import Network
 from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.components import parse_component
 from optablate_lite.engine.models import checked_engine
@@ -101,3 +106,14 @@ def test_the_readme_quotes_the_stored_table(table1):
     for statistic, form in [("rank_correlation", "{:.3f}"), ("median_ratio", "{:.1%}")]:
         row = " | ".join(map(form.format, cells.value[cells.statistic == statistic]))
         assert row.replace("1.000", "1").replace("100.0%", "100%") in readme
+
+
+def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
+    evaluator, prompts = Evaluator(Network(engine)), task.train[:3]
+    graph, problem = evaluator.network.graph, Problem(evaluator, evaluator, counterfactual, prompts, 3, [], 0)
+    circuit = hand_found("ioi", graph)
+    edges = ["a9.h9->logits", "a11.h2->logits", "m11->logits", "a8.h6->a9.h9<q>"]
+    trials = [circuit, *(graph.prune(circuit & ~graph.parse([edge])) for edge in edges)]
+    ours = torch.tensor(list(map(_gap_within(problem, prompts, circuit), trials)))
+    exact = torch.stack([evaluator.gaps(prompts, trial, counterfactual).mean() for trial in trials])
+    torch.testing.assert_close(ours - ours[0], exact - exact[0], rtol=0.005, atol=0)

@@ -5,22 +5,23 @@ A threshold does not fix a size. So while the circuit is too large we go over wh
 a higher threshold and other prompts, and stop as soon as it is small enough.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from optablate_lite.ablation.losses import kl_divergence, loss_gap
 from optablate_lite.circuits.frontier import Frontier
 from optablate_lite.circuits.graph import Circuit, Stage
-from optablate_lite.circuits.masked import MaskedRun
 from optablate_lite.circuits.problem import Problem
+from optablate_lite.circuits.trials import Trials
+from optablate_lite.engine.shortlist import Shortlist
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.tasks.task import Prompt
 
 _FIRST = 0.25  # the first threshold, as a share of the empty circuit's gap ÷ the largest size
 _GROWTH = 1.5
-_MAX_TOKENS = 4096  # of the batch, whose run is kept whole
+_MAX_TOKENS = 2048  # of the batch, whose run is kept whole
+_SHORTLIST = 4096  # tokens of the vocabulary that a trial reads
 
 
 @torch.no_grad()
@@ -51,32 +52,39 @@ def _visit(
     sizes: Sequence[int],
     frontier: Frontier,
 ) -> None:
-    """Try each edge into the stage. A trial computes only the sources that it can change."""
+    """Try each edge into the stage."""
     graph, state = problem.graph, frontier.tensors
     if not (circuit := state["circuit"])[stage.destinations].any():
         return
-    # In fp32, since the rises are differences that bf16 would drown.
-    run = MaskedRun(problem.exact.network, prompts, problem.replacement, circuit)
-    full = problem.exact.full(prompts)
-
-    def gap(edges: Circuit, only: Tensor | None = None) -> float:
-        ablated = run.forward(edges.float().expand(len(prompts), -1, -1), only)
-        return float(loss_gap(kl_divergence, full, ablated, prompts).mean())
-
-    now, stale = gap(circuit), circuit.new_zeros(len(graph.sources))
+    gap = _gap_within(problem, prompts, circuit)
+    now = gap(circuit)
     for row, source in circuit[stage.destinations].nonzero().flip(0).tolist():
         destination = stage.destinations.start + row
         if circuit.sum() <= min(sizes) or not circuit[destination, source]:
             continue
-        trial, changed = circuit.clone(), graph.downstream(circuit, destination)
+        trial = circuit.clone()
         trial[destination, source] = False
-        found = gap(trial := graph.prune(trial), changed | stale)
-        state["rises"][destination, source], stale = found - now, changed
+        state["rises"][destination, source] = rise = gap(trial := graph.prune(trial)) - now
         state["tried"] += len(prompts)
-        if found - now < threshold:
+        if rise < threshold:
             state["circuit"] = circuit = trial
-            now = found
+            now += rise
             _offer(problem, frontier, sizes, threshold)
+
+
+def _gap_within(problem: Problem, prompts: Sequence[Prompt], circuit: Circuit) -> Callable[[Circuit], float]:
+    """The mean gap of any part of `circuit`. In fp32, since rises are differences that bf16 would drown."""
+    network, full = problem.exact.network, problem.exact.full(prompts)
+    engine, run = network.engine, Trials(network, prompts, problem.replacement, circuit)
+    unembed, likely = engine.weights.unembed, torch.cat([full, engine.log_probs(run.final(circuit))])
+    shortlist = Shortlist.draw(unembed.weight.T, unembed.bias, likely, _SHORTLIST, problem.generator(0))
+    full = (full[:, shortlist.tokens] + shortlist.offsets - unembed.bias[shortlist.tokens]).log_softmax(-1)
+
+    def gap(edges: Circuit) -> float:
+        ablated = shortlist.logits(engine.norm(run.final(edges))).log_softmax(-1)
+        return float(loss_gap(kl_divergence, full, ablated, prompts).mean())
+
+    return gap
 
 
 def _offer(problem: Problem, frontier: Frontier, sizes: Sequence[int], price: float) -> None:

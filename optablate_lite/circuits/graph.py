@@ -98,15 +98,6 @@ class Graph:
             used[..., stage.nodes, :] = (links[..., stage.nodes].mT @ used).sign()
         return circuit & fed[..., :-1, :].mT.bool() & used[..., self.owners, :].bool()
 
-    def downstream(self, circuit: Circuit, destination: int) -> Bool[Tensor, " source"]:
-        """The sources whose values depend on what `destination` reads, its own node included."""
-        reached = circuit.new_zeros(len(self.sources) + 1)
-        reached[self.owners[destination]] = True
-        for stage in self.stages:
-            fed = (circuit[stage.destinations] & reached[:-1]).any(1)
-            reached[self.owners[stage.destinations][fed]] = True
-        return reached[:-1]
-
     def ranks(self, scores: Scores) -> Scores:
         """1 for the edge with the highest score, 2 for the next, and so on."""
         order = scores[self.possible].argsort(descending=True, stable=True)

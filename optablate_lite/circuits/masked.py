@@ -6,11 +6,10 @@ buffer and the destinations' gradients in another, so memory grows with nodes, n
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,9 +19,10 @@ from optablate_lite.circuits.cells import Cells, Layout
 from optablate_lite.circuits.graph import Circuit, Scores, Stage
 from optablate_lite.circuits.kernels import Streams, dots, mix
 from optablate_lite.circuits.replacements import Background
-from optablate_lite.circuits.stages import Heads, Mlp, Network, Step
+from optablate_lite.circuits.stages import Heads, Mlp, Network
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.cache import Cache
+from optablate_lite.engine.forward import Final
 from optablate_lite.tasks.task import Prompt
 
 Mask = Float[Tensor, "prompt destination source"]
@@ -67,19 +67,13 @@ class MaskedRun:
         embedded, first = engine.embed(layout.batch) - background.embedding[background.rows], sources[0:1]
         self.deviations[first.span] = embedded[first.rows]
 
-    def forward(self, mask: Mask, only: Bool[Tensor, " source"] | None = None) -> LogProbs:
-        """Given `only`, other sources stay as the last call left them. Needs grad mode for `backward`."""
-        # The background is a first source that all read. A last prompt, with no edges, owns the shared rows.
-        self._mask = functional.pad(mask, (1, 0, 0, 0, 0, 1))
-        self._mask[..., 0] = 1
+    def forward(self, mask: Mask) -> LogProbs:
+        """Needs grad mode for `backward`."""
+        self._mask = self._padded(mask)
         for step in self._steps:
-            if only is None:
-                step.forward(self._read(step.stage, step.reads), self.deviations[step.writes.span])
-            else:
-                self._redo(step, only[step.stage.nodes])
-        last = self.network.graph.stages[-1]
-        final = self._read(last, self._layout.destinations[last.destinations])
-        self._final = final.float().requires_grad_(torch.is_grad_enabled())
+            inputs = self._read(step.stage, step.reads, self._mask[:, step.stage.destinations])
+            step.forward(inputs, self.deviations[step.writes.span])
+        self._final = self._read_final(self._mask[:, -1:]).requires_grad_(torch.is_grad_enabled())
         return self.network.engine.log_probs(self._final)
 
     def backward(self, losses: Float[Tensor, " prompt"]) -> None:
@@ -129,19 +123,23 @@ class MaskedRun:
         streams[0] = 0
         return streams
 
-    def _redo(self, step: Step, nodes: Bool[Tensor, " node"]) -> None:
-        if nodes.any() and len((writes := step.writes.among(nodes)).rows):
-            reads = step.reads.among(nodes.repeat(len(step.reads.numbers) // len(nodes)))
-            found = self.deviations.new_empty(len(writes.rows), self.deviations.shape[1])
-            replace(step, reads=reads, writes=writes).forward(self._read(step.stage, reads), found)
-            self.deviations[step.writes.numbers[writes.nodes, writes.rows]] = found
+    @staticmethod
+    def _padded(mask: Mask, background: Tensor | float = 1.0) -> Mask:
+        """The background becomes a first source. A last prompt, with no edges, owns the shared rows."""
+        mask = functional.pad(mask, (1, 0, 0, 0, 0, 1))
+        mask[..., 0] = background
+        return mask
 
-    def _read(self, stage: Stage, cells: Cells) -> Streams:
+    def _read_final(self, shares: Mask) -> Final:
+        last = self.network.graph.stages[-1]
+        return self._read(last, self._layout.destinations[last.destinations], shares).float()
+
+    def _read(self, stage: Stage, cells: Cells, shares: Mask) -> Streams:
+        """What the stage's destinations read, given their own part of a padded mask."""
         background, after_heads = self._background, stage.kind == "mlp" and not self.network.engine.parallel
         stream = background.blocks[stage.layer].mid if after_heads else background.entering(stage.layer)
         torch.index_select(stream.to(self.network.dtype), 0, background.rows, out=self._base)
-        shares = self._mask[:, stage.destinations, : 1 + stage.reads]
-        return mix(shares, self._layout.owners, cells, self._numbers, self._buffer)
+        return mix(shares[..., : 1 + stage.reads], self._layout.owners, cells, self._numbers, self._buffer)
 
 
 def _opening(prompt: Tokens, donor: Tokens) -> int:

@@ -12,8 +12,8 @@ from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.engine.batch import Tokens, pack
 from optablate_lite.engine.forward import Engine, Stream
 from optablate_lite.engine.recording import MAX_TOKENS, Recording
+from optablate_lite.engine.shortlist import Shortlist
 from optablate_lite.lenses.lens import Translator
-from optablate_lite.lenses.shortlist import Shortlist
 
 CACHE_BYTES = 7_500_000_000  # of training streams; the rest are computed again
 _SHARD = 128  # windows whose positions are shuffled together

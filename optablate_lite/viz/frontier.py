@@ -1,5 +1,7 @@
 """Figures of circuits: loss gap against size, and against the work of the search."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -16,53 +18,61 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> 
     """
     figure, (ax,) = panels(4.2)
     for _, curve in frontier.sort_values("edges").groupby(["search", "ablation", "seed"], dropna=False):
-        search, color = SEARCHES[curve["search"].iloc[0]], STYLES[curve["ablation"].iloc[0]].color
-        margin = 1.96 * curve["stderr"]
-        ax.errorbar(
-            curve["edges"],
-            curve["gap"],
-            margin,
-            c=color,
-            marker=search.marker,
-            ms=search.size,
-            ls=search.line,
-        )
-    keys = [
-        Line2D([], [], c=STYLES[a].color, lw=6, label=STYLES[a].label) for a in in_order(frontier["ablation"])
-    ]
-    keys += [
-        Line2D([], [], c=GREY, marker=look.marker, ms=look.size, ls=look.line, label=look.label)
-        for name, look in SEARCHES.items()
-        if name in set(frontier["search"])
-    ]
+        look = _look(frontier, *curve[["search", "ablation"]].iloc[0])
+        ax.errorbar(curve["edges"], curve["gap"], 1.96 * curve["stderr"], **look)
+    keys = _keys(frontier, "gap")
     if paper is not None:
-        colors = [STYLES[ablation].color for ablation in paper["ablation"]]
-        ax.scatter(paper["edges"], paper["gap"], 110, "none", edgecolors=colors, zorder=3)
-        keys.append(Line2D([], [], c=GREY, marker="o", ms=10, mfc="none", ls="", label="The paper (≈)"))
+        for row in paper.itertuples():
+            look = _look(frontier, str(row.search), str(row.ablation))
+            ax.plot(row.edges, row.gap, **look | {"ms": look["ms"] + 6, "mfc": "none", "ls": "", "zorder": 3})
+        keys.append(
+            Line2D([], [], c=GREY, marker="o", ms=11, mfc="none", ls="", label="Hollow: the\npaper's (≈)")
+        )
     _scale(ax, "x", frontier["edges"])
     _scale(ax, "y", frontier["gap"])
-    ax.set(xlabel="Edges in the circuit", ylabel="Loss gap (nats), with its 95% interval")
+    ablation, *others = in_order(frontier["ablation"])
+    gap = "Loss gap" if others else f"{STYLES[ablation].label} gap"
+    ax.set(xlabel="Edges in the circuit", ylabel=f"{gap} (nats), with its 95% interval")
     figure.legend(handles=keys, loc="outside right upper", frameon=False, handlelength=2.6)
     return figure
 
 
 def plot_searches(curves: pd.DataFrame) -> Figure:
-    """Validation gap against masked prompts, with a line for each size, named at its end.
+    """Validation gap against masked prompts, with a line for each size.
 
-    `curves` has the columns ablation, max_edges, prompts and validation, from one search for each ablation.
+    `curves` has the columns search, ablation, max_edges, prompts and validation, from one seed.
     """
     figure, (ax,) = panels(4.0)
-    for ablation in in_order(curves["ablation"]):
-        style = STYLES[ablation]
-        for i, (size, curve) in enumerate(curves[curves["ablation"] == ablation].groupby("max_edges")):
-            x, y = curve["prompts"] / 1000, curve["validation"]
-            ax.plot(x, y, c=style.color, marker=style.marker, ms=3, label=None if i else style.label)
-            end = x.iloc[-1], y.iloc[-1]
-            ax.annotate(f"{size:,}", end, (0, -11), textcoords="offset points", ha="right", size=8, color=INK)
+    for _, curve in curves.groupby(["search", "ablation", "max_edges"]):
+        look = _look(curves, *curve[["search", "ablation"]].iloc[0])
+        ax.plot(curve["prompts"] / 1000, curve["validation"], **look | {"ms": 4})
+    for size, curve in curves.groupby("max_edges"):
+        lowest = curve["prompts"].mean() / 1000, curve["validation"].min()
+        ax.annotate(f"{size:,} edges", lowest, (0, -14), textcoords="offset points", ha="center", size=9)
     _scale(ax, "y", curves["validation"])
+    ax.margins(y=0.1)
     ax.set(xlabel="Masked prompts so far (thousands)", ylabel="Validation gap (nats)", xlim=(0, None))
-    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    keys = _keys(curves, "validation")
+    figure.legend(handles=keys, loc="outside upper center", ncols=5, frameon=False, handlelength=2.6)
     return figure
+
+
+def _look(table: pd.DataFrame, search: str, ablation: str) -> dict[str, Any]:
+    """Where searches are compared under one ablation, UGS alone keeps that ablation's colour."""
+    rival = search != "ugs" and table["ablation"].nunique() == 1 and "ugs" in set(table["search"])
+    style = SEARCHES[search]
+    color = INK if rival else STYLES[ablation].color
+    return {"c": color, "marker": style.marker, "ms": style.size, "ls": style.line, "lw": 1 if rival else 1.8}
+
+
+def _keys(table: pd.DataFrame, value: str) -> list[Line2D]:
+    """The ablations, and then the searches from the highest line to the lowest."""
+    ablations = in_order(table["ablation"])
+    keys = [Line2D([], [], c=STYLES[name].color, lw=6, label=STYLES[name].label) for name in ablations]
+    for search in table.groupby("search")[value].median().sort_values(ascending=False).index:
+        look = _look(table, search, ablations[0]) | ({"c": GREY} if len(ablations) > 1 else {})
+        keys.append(Line2D([], [], label=SEARCHES[search].label, **look))
+    return keys if len(ablations) > 1 else keys[1:]
 
 
 def _scale(ax: Axes, which: str, values: pd.Series) -> None:

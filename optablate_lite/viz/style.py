@@ -47,7 +47,7 @@ SEARCHES = {
     "hcgs": SearchStyle("HCGS", "s", "--"),
     "acdc": SearchStyle("ACDC", "D", "-."),
     "eap_ig": SearchStyle("EAP-IG", "^", ":"),
-    "eap": SearchStyle("EAP", "v", ":"),
+    "eap": SearchStyle("EAP", "v", "-"),
     "manual": SearchStyle("Hand-found", "*", size=12),
     "given": SearchStyle("Given circuit", "*", size=12),
     "random": SearchStyle("Random", "x", size=7),

@@ -12,6 +12,7 @@ from optablate_lite.circuits.masked import MaskedRun
 from optablate_lite.circuits.problem import Evaluator
 from optablate_lite.circuits.replacements import source_statistics, widths
 from optablate_lite.circuits.stages import Network
+from optablate_lite.circuits.trials import Trials
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.tasks.task import Prompt
@@ -162,19 +163,16 @@ def test_a_batch_in_parts_gives_the_same_numbers(evaluator, monkeypatch):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("name", ["a0.h2<k>", "m0", "a1.h0<q>", "logits"])
-def test_a_run_can_redo_just_what_a_destination_changes(evaluator, name):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_trials_that_drop_and_restore_edges_are_as_runs_of_their_own(evaluator, sparse):
     network, graph = evaluator.network, evaluator.network.graph
-    circuit, destination = random_mask(graph, 1)[0] > 0, graph.destinations.index(name)
-    circuit[destination] = graph.possible[destination]
-    mask, changed = circuit.float().repeat(len(PROMPTS), 1, 1), graph.downstream(circuit, destination)
-    assert changed.sum() <= len(changed) - graph.n_heads
-    run = MaskedRun(network, PROMPTS, counterfactual, circuit)
-    before = run.forward(mask)
-    mask[:, destination] = 0
-    after = run.forward(mask, changed)
-    assert not torch.allclose(after, before, atol=1e-5)
-    torch.testing.assert_close(after, MaskedRun(network, PROMPTS, counterfactual, circuit).forward(mask))
+    whole, generator = random_mask(graph, 1, sparse=sparse)[0] > 0, torch.Generator().manual_seed(0)
+    run = Trials(network, PROMPTS, counterfactual, whole)
+    for share in (0, 0.02, 0.02, 0.7, 0.05, 1, 0.3, 0, 0):
+        circuit = graph.prune(whole & (torch.rand(whole.shape, generator=generator) >= share))
+        alone = MaskedRun(network, PROMPTS, counterfactual, circuit)
+        expected = alone.forward(circuit.float().expand(len(PROMPTS), -1, -1))
+        torch.testing.assert_close(network.engine.log_probs(run.final(circuit)), expected, atol=1e-4, rtol=0)
 
 
 def test_bf16_steers_as_fp32_does(engine, evaluator):

@@ -19,11 +19,17 @@ def frontier():
 
 def test_each_curve_is_drawn_in_order_of_size_and_in_its_ablations_colour(frontier):
     figure = viz.plot_frontier(frontier, paper=frontier[:1])
-    drawn = {(line.get_color(), *line.get_ydata()) for line in figure.axes[0].lines}
+    drawn = {(line.get_color(), *line.get_ydata()) for line in figure.axes[0].lines[:-1]}
     cf, mean = viz.STYLES["cf"].color, viz.STYLES["mean"].color
     assert drawn == {(cf, 0.4, 0.1), (cf, 0.5), (mean, 0.3)}
     keys = [text.get_text() for text in figure.legends[0].texts]
-    assert keys == ["Mean", "CF", "UGS", "Hand-found", "The paper (≈)"]
+    assert keys == ["Mean", "CF", "Hand-found", "UGS", "Hollow: the\npaper's (≈)"]
+
+
+def test_under_one_ablation_only_ugs_has_its_colour_and_the_axis_names_it(frontier):
+    (ax,) = viz.plot_frontier(frontier.query("ablation == 'cf'")).axes
+    assert [line.get_color() == viz.STYLES["cf"].color for line in ax.lines] == [False, True]
+    assert ax.get_ylabel().startswith("CF gap")
 
 
 def test_a_gap_of_zero_is_not_lost_to_a_log_axis(frontier):
@@ -32,9 +38,9 @@ def test_a_gap_of_zero_is_not_lost_to_a_log_axis(frontier):
 
 def test_a_searchs_progress_has_a_line_for_each_size():
     curves = pd.DataFrame({"max_edges": [9, 9, 5], "prompts": [1000, 2000, 3000], "validation": [3, 2, 4]})
-    ax = viz.plot_searches(curves.assign(ablation="cf")).axes[0]
+    ax = viz.plot_searches(curves.assign(ablation="cf", search="ugs")).axes[0]
     assert [line.get_xydata().tolist() for line in ax.lines] == [[[3, 4]], [[1, 3], [2, 2]]]
-    assert [text.get_text() for text in ax.texts] == ["5", "9"]
+    assert [text.get_text() for text in ax.texts] == ["5 edges", "9 edges"]
 
 
 def test_the_explorer_carries_each_circuit_and_names_no_other_host(frontier):

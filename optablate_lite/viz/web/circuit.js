@@ -82,7 +82,7 @@ function drawCurves() {
   const lines = ablations.flatMap((ablation) =>
     Object.keys(searches).map((search) => {
       const curve = points.filter((each) => each.ablation === ablation && each.search === search);
-      const faint = ablation === point().ablation ? 1 : 0.35;
+      const faint = curve.includes(point()) ? 1 : 0.3;
       const along = curve.map(({ edges, gap }) => `${x(edges)},${y(gap)}`).join(" ");
       return svg("polyline", { points: along, fill: "none", stroke: styles[ablation].color, "stroke-width": 1.5, opacity: faint });
     }),
@@ -90,9 +90,10 @@ function drawCurves() {
   const marks = points.map((each, index) => {
     const { search, ablation, edges, gap } = each;
     const shape = search === "manual" ? "M0 -6L6 0L0 6L-6 0Z" : "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0";
+    const opacity = ablation === point().ablation && search === point().search ? 1 : 0.45;
     const mark = svg(
       "path",
-      { d: shape, transform: `translate(${x(edges)} ${y(gap)})`, fill: styles[ablation].color, class: each === point() ? "mark chosen" : "mark" },
+      { d: shape, transform: `translate(${x(edges)} ${y(gap)})`, fill: styles[ablation].color, opacity, class: each === point() ? "mark chosen" : "mark" },
       svg("title", {}, `${styles[ablation].label}: ${searches[search]}, ${edges} edges`),
     );
     mark.onclick = () => (($("ablation").value = ablation), showAblation(index));

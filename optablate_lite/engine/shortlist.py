@@ -1,7 +1,7 @@
-"""A weighted sample of the vocabulary, which stands in for all of it while a lens trains.
+"""A weighted sample of the vocabulary, which stands in for all of it during a fit or a search.
 
 Unembedding is most of a step's work, yet one batch gives nearly all its probability to a few thousand tokens.
-The model and the lens are both normalised over the shortlist, so their KL is still least where they agree.
+Two predictions are both normalised over the shortlist, so their KL is still least where they agree.
 """
 
 from dataclasses import dataclass
