@@ -308,7 +308,7 @@ def reproduce(
     name: Annotated[
         str,
         Argument(
-            help="table1, optimizer, circuits[/TASK[/ABLATION]], tracing[/samples], lenses[/samples] "
+            help="table1, optimizer, circuits[/TASK[/CURVE]], tracing[/samples], lenses[/samples] "
             "or elicitation."
         ),
     ],

@@ -58,27 +58,26 @@ def test_the_published_gaps_are_those_of_the_data_folder():
         assert dict(zip(rows.ablation, rows.gap, strict=True)) == gaps
 
 
-def circuit_run(ablation, gaps):
+def circuit_run(gaps):
     manifest = {"model": {"name": "gpt2"}, "budget": {"name": "book"}, "data": {}, "samples": {}}
     return SimpleNamespace(
-        table=pd.DataFrame({"ablation": [ablation]}),
         losses=lambda name: gaps[name] * np.array([0.5, 1.5]),
         manifest=manifest | {"complete": True},
     )
 
 
 def test_a_circuit_is_held_against_its_best_rival_and_against_the_papers():
-    run = circuit_run("cf", gaps := {"ugs-cf-500": 0.34, "acdc-cf-500": 0.68, "eap-cf-500": 3.0})
-    ratio = measures.gap_ratio("ugs-cf-500/cf", ["eap-cf-500/cf", "acdc-cf-500/cf"], run)
+    run = circuit_run(gaps := {"ugs-cf-500": 0.34, "acdc-cf-500": 0.68, "eap-cf-500": 3.0})
+    ratio = measures.gap_ratio(["ugs-cf-500", "eap-cf-500", "acdc-cf-500"], run, run, run)
     assert ratio == pytest.approx((0.5, 0.5, 0.5))
-    assert "2.0 times" in measures.weak_search("ioi", "ugs-cf-500/cf", run)
+    assert "2.0 times" in measures.weak_search("ioi", "ugs-cf-500", run)
     gaps["ugs-cf-500"] = 0.2
-    assert measures.weak_search("ioi", "ugs-cf-500/cf", run) == ""
+    assert measures.weak_search("ioi", "ugs-cf-500", run) == ""
 
 
 def test_ablations_are_compared_once_all_four_have_run_on_the_same_prompts(tmp_path, monkeypatch):
-    gaps = {"optimal": 0.01, "cf": 0.04, "mean": 0.02, "resample": 0.08}
-    runs = {name: circuit_run(name, {f"ugs-{name}-200": gap, "manual": 0.1}) for name, gap in gaps.items()}
+    gaps = {"ugs-optimal": 0.01, "ugs-cf": 0.04, "ugs-mean": 0.02, "ugs-resample": 0.08}
+    runs = {name: circuit_run({f"{name}-200": gap, "manual": 0.1}) for name, gap in gaps.items()}
     monkeypatch.setattr(claims, "load_run", lambda folder: runs[folder.name])
     monkeypatch.setattr(claims, "read_manifest", lambda folder: runs[folder.name].manifest)
     found = []
@@ -87,7 +86,7 @@ def test_ablations_are_compared_once_all_four_have_run_on_the_same_prompts(tmp_p
         (folder / "manifest.json").touch()
         found.append(list(scorecard(tmp_path).ours.dropna().round(6)))
     assert found == [[0.1]] * 3 + [[0.5, 0.1]]
-    runs["mean"].manifest["samples"] = {"test": 120}
+    runs["ugs-mean"].manifest["samples"] = {"test": 120}
     with pytest.raises(ValueError, match="different prompts"):
         scorecard(tmp_path)
 

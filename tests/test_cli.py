@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -131,18 +133,18 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
     monkeypatch.setitem(circuits.SIZES, "ioi", (200, 220, 240))
     assert optablate("reproduce circuits/ioi").exit_code == 0
     four = ["cf", "mean", "optimal", "resample"]
-    runs = {name: oa.load_run(f"runs/circuits/ioi/{name}") for name in four}
+    runs = {folder.name: oa.load_run(folder) for folder in Path("runs/circuits/ioi").iterdir()}
     table = pd.concat(run.table for run in runs.values())
     assert dict(table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
         **dict.fromkeys(["ugs", "random"], four),
         **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
     }
     assert (table.edges <= table.max_edges).all()
-    drawn = runs["cf"].edges("random-cf-240")
-    assert drawn == runs["optimal"].edges("random-optimal-240") != runs["cf"].edges("ugs-cf-240")
+    drawn = runs["ugs-cf"].edges("random-cf-240")
+    assert drawn == runs["ugs-optimal"].edges("random-optimal-240") != runs["ugs-cf"].edges("ugs-cf-240")
 
-    assert optablate("reproduce circuits/ioi/resample --out alone").exit_code == 0
-    pd.testing.assert_frame_equal(oa.load_run("alone").table, runs["resample"].table)
+    assert optablate("reproduce circuits/ioi/hcgs-cf --out alone").exit_code == 0
+    pd.testing.assert_frame_equal(oa.load_run("alone").table, runs["hcgs-cf"].table)
 
 
 def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, facts_of, tmp_path):

@@ -10,26 +10,27 @@ from optablate_lite.runs.budgets import CircuitBudget
 from optablate_lite.tasks.task import Task
 
 GPT2_SMALL = "770c3ba78971b89f"  # the fingerprint of the model that the hand-found circuits belong to
-ABLATIONS = ("cf", "mean", "resample", "optimal")
 SIZES = {"ioi": (250, 350, 500, 700, 1000), "greater_than": (100, 140, 200, 280, 400)}
+_BOTH = ("ugs-cf", "ugs-mean", "ugs-resample", "ugs-optimal", "hcgs-cf", "eap-cf", "eap_ig-cf")
+# Each is a run of its own, named SEARCH-ABLATION. The last is one curve again, with two more seeds.
+CURVES = {"ioi": (*_BOTH, "acdc-cf"), "greater_than": (*_BOTH, "ugs-cf-seeds")}
 
 
 def curve_jobs(
-    model: Model, task: Task, ablations: Sequence[str], budget: CircuitBudget, seed: int
+    model: Model, task: Task, names: Sequence[str], budget: CircuitBudget, seed: int
 ) -> Iterator[CircuitJob]:
-    """One job, planned for each ablation in turn, so that they share the full model's runs."""
-    job = CircuitJob(model, task, budget, seed)
-    known = job.settings["model"]["fingerprint"] == GPT2_SMALL
-    for ablation in ablations:
-        given = [Point("manual", "manual", ablation, hand_found(task.name, job.graph))] if known else []
-        job.plan(_curves(task.name, ablation, seed), given)
+    """One job, planned for each curve in turn, so that they share the full model's runs.
+
+    UGS's run also scores the controls under its ablation: random circuits, and the hand-found one.
+    """
+    job, sizes = CircuitJob(model, task, budget, seed), SIZES[task.name]
+    for name in names:
+        search, ablation, *again = name.split("-")
+        curves = [Curve(search, ablation, sizes, seed + more) for more in ((1, 2) if again else (0,))]
+        given = []
+        if search == "ugs" and not again:
+            curves.append(Curve("random", ablation, sizes[2::2], seed))
+            if job.settings["model"]["fingerprint"] == GPT2_SMALL:
+                given = [Point("manual", "manual", ablation, hand_found(task.name, job.graph))]
+        job.plan(curves, given)
         yield job
-
-
-def _curves(task: str, ablation: str, seed: int) -> list[Curve]:
-    searches = [("ugs", seed)]
-    if ablation == "cf":
-        searches += [("hcgs", seed), ("eap", seed), ("eap_ig", seed)]
-        searches += [("acdc", seed)] if task == "ioi" else [("ugs", seed + 1), ("ugs", seed + 2)]
-    curves = [Curve(search, ablation, SIZES[task], own) for search, own in searches]
-    return [*curves, Curve("random", ablation, SIZES[task][2::2], seed)]

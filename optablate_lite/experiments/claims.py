@@ -54,22 +54,26 @@ def _spoofing(method: str, name: str, paper: float) -> Claim:
 def _lower(
     task: str, says: str, measure: str, ours: str, rivals: list[str], paper: float, mark: str
 ) -> Claim:
-    """That the circuit `ours`, as NAME/ABLATION, has a lower gap than each of the `rivals`."""
-    ratio, weak = partial(measures.gap_ratio, ours, rivals), partial(measures.weak_search, task, ours)
-    own, *beside = dict.fromkeys(f"circuits/{task}/{name.partition('/')[2]}" for name in (ours, *rivals))
+    """That the circuit `ours` has a lower gap than each of the `rivals`. The controls are in its run."""
+    circuits = [ours, *rivals]
+    curves = [
+        (ours if name.startswith(("manual", "random")) else name).rpartition("-")[0] for name in circuits
+    ]
+    own, *beside = (f"circuits/{task}/{curve}" for curve in curves)
+    ratio, weak = partial(measures.gap_ratio, circuits), partial(measures.weak_search, task, ours)
     return Claim(says, measure, "<", 1, paper, mark, (own,), ratio, weakness=weak, beside=tuple(beside))
 
 
 def _circuits(task: str, name: str, size: int, manual: float) -> list[Claim]:
-    ours, gaps = f"ugs-optimal-{size}/optimal", measures.PUBLISHED[task, size]
+    ours, gaps = f"ugs-optimal-{size}", measures.PUBLISHED[task, size]
     others = [ablation for ablation in gaps if ablation != "optimal"]
     return [
         _lower(
             task,
-            f"Optimal ablation gives the best circuit of a size ({name})",
+            f"At one size, optimal ablation leaves the smallest gap ({name})",
             f"its gap ÷ the lowest under another ablation, at {size} edges",
             ours,
-            [f"ugs-{ablation}-{size}/{ablation}" for ablation in others],
+            [f"ugs-{ablation}-{size}" for ablation in others],
             gaps["optimal"] / min(gaps[ablation] for ablation in others),
             "≈",
         ),
@@ -78,7 +82,7 @@ def _circuits(task: str, name: str, size: int, manual: float) -> list[Claim]:
             f"UGS beats the hand-found circuit with fewer edges ({name})",
             f"optimal gap at {size} edges ÷ the hand-found circuit's",
             ours,
-            ["manual/optimal"],
+            ["manual"],
             gaps["optimal"] / manual,
             "≈",
         ),
@@ -118,8 +122,8 @@ CLAIMS = [
         "ioi",
         "UGS beats HCGS, ACDC and EAP (IOI)",
         "its CF gap ÷ the lowest of theirs, at 500 edges",
-        "ugs-cf-500/cf",
-        [f"{search}-cf-500/cf" for search in ("hcgs", "acdc", "eap")],
+        "ugs-cf-500",
+        [f"{search}-cf-500" for search in ("hcgs", "acdc", "eap")],
         0.17 / 0.35,
         "≈",
     ),
@@ -127,8 +131,8 @@ CLAIMS = [
         "ioi",
         "Constants do not make a random circuit good (IOI)",
         "optimal gap of UGS's circuit ÷ a random one's, at 500 edges",
-        "ugs-optimal-500/optimal",
-        ["random-optimal-500/optimal"],
+        "ugs-optimal-500",
+        ["random-optimal-500"],
         0.07 / 2.723,
         "†",
     ),

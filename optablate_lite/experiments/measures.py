@@ -48,21 +48,19 @@ def correlation_lead(run: AblationResult) -> Estimate:
     return bootstrap(lead, [[run.losses(c, method) for c in components] for method in methods])
 
 
-def gap_ratio(ours: str, rivals: Sequence[str], *runs: CircuitResult) -> Estimate:
-    """Each circuit is named as CIRCUIT/ABLATION, and each of the `runs` has one ablation."""
+def gap_ratio(circuits: Sequence[str], *runs: CircuitResult) -> Estimate:
+    """The first circuit's gap over the lowest of the others', each from its own one of the `runs`."""
     if len({repr([run.manifest[key] for key in ("data", "samples")]) for run in runs}) > 1:
         raise ValueError(
             "A task's circuits were scored on different prompts. Use one seed and budget for all."
         )
-    under = {run.table.ablation.iloc[0]: run for run in runs}
-    names = [name.split("/") for name in (ours, *rivals)]
-    losses = [under[ablation].losses(circuit) for circuit, ablation in names]
+    losses = [run.losses(circuit) for circuit, run in zip(circuits, runs, strict=True)]
     return bootstrap(lambda gaps: gaps[0] / gaps[1:].min(), losses)
 
 
-def weak_search(task: str, ours: str, run: CircuitResult) -> str:
-    name, ablation = ours.split("/")
-    times = run.losses(name).mean() / PUBLISHED[task, int(name.rpartition("-")[2])][ablation]
+def weak_search(task: str, circuit: str, run: CircuitResult) -> str:
+    _, ablation, size = circuit.split("-")
+    times = run.losses(circuit).mean() / PUBLISHED[task, int(size)][ablation]
     return f"our circuit has {times:.1f} times the paper's gap" if times > _AS_GOOD else ""
 
 

@@ -17,7 +17,7 @@ from optablate_lite.api.lenses import run_lenses
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
-from optablate_lite.experiments.circuits import ABLATIONS, SIZES, curve_jobs
+from optablate_lite.experiments.circuits import CURVES, curve_jobs
 from optablate_lite.experiments.lenses import (
     LAYERS,
     SAMPLE_LAYERS,
@@ -62,14 +62,13 @@ def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result
 
 
 def _circuits(request: Request) -> Iterator[Result]:
-    """Whatever the name leaves open, the task or the ablation, gets a subfolder each."""
+    """Whatever the name leaves open, the task or the curve, gets a subfolder each."""
     budget = budgets.choose("budget", request.budget, budgets.CIRCUITS)
     model, (_, *chosen) = load_model(request.model or "gpt2", request.device), request.name.split("/")
-    ablations = chosen[1:] or ABLATIONS
-    for task in [TASKS[name](model, request.seed) for name in chosen[:1] or SIZES]:
-        jobs = curve_jobs(model, task, ablations, budget, request.seed)
-        for ablation, job in zip(ablations, jobs, strict=True):
-            name = f"circuits/{task.name}/{ablation}"
+    for task in [TASKS[name](model, request.seed) for name in chosen[:1] or CURVES]:
+        curves = chosen[1:] or CURVES[task.name]
+        for curve, job in zip(curves, curve_jobs(model, task, curves, budget, request.seed), strict=True):
+            name = f"circuits/{task.name}/{curve}"
             folder = request.out / Path(name).relative_to(request.name)
             yield CircuitResult(job.run(_label(job, name), folder, True, request.scheduler))
 
@@ -140,8 +139,8 @@ EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "table1": partial(_sweep, Table1),
     "optimizer": partial(_sweep, Optimizers),
     "circuits": _circuits,
-    **{f"circuits/{task}": _circuits for task in SIZES},
-    **{f"circuits/{task}/{ablation}": _circuits for task in SIZES for ablation in ABLATIONS},
+    **{f"circuits/{task}": _circuits for task in CURVES},
+    **{f"circuits/{task}/{curve}": _circuits for task, curves in CURVES.items() for curve in curves},
     "tracing": _tracing,
     "tracing/samples": _tracing_samples,
     "lenses": _lenses,
