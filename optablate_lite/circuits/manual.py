@@ -22,7 +22,7 @@ GROUPS = {
         "previous token": _heads("2.2 4.11"),
         "duplicate token": _heads("0.1 0.10 3.0"),
         "induction": _heads("5.5 5.8 5.9 6.9"),
-        "S-inhibition": _heads("7.3 7.9 8.6 8.10"),
+        "subject inhibition": _heads("7.3 7.9 8.6 8.10"),
         "name mover": _heads("9.6 9.9 10.0"),
         "backup name mover": _heads("9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9"),
         "negative name mover": _heads("10.7 11.10"),

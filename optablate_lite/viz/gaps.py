@@ -123,6 +123,6 @@ def scatter_matrix(gaps: pd.DataFrame) -> Figure:
         entries = axes[size].get_legend_handles_labels()
         figure.legend(*entries, loc="outside upper center", ncols=3, frameon=False, markerscale=2)
     figure.supxlabel(
-        "Below the diagonal: loss gaps (nats). Above it: ranks, and their correlation ρ.", size=10
+        "Lower left panels: loss gaps (nats). Upper right: ranks, and their correlation ρ.", size=10
     )
     return figure
