@@ -77,14 +77,16 @@ def test_a_circuit_is_held_against_its_best_rival_and_against_the_papers():
 
 def test_ablations_are_compared_once_all_four_have_run_on_the_same_prompts(tmp_path, monkeypatch):
     gaps = {"ugs-optimal": 0.01, "ugs-cf": 0.04, "ugs-mean": 0.02, "ugs-resample": 0.08}
-    runs = {name: circuit_run({f"{name}-200": gap, "manual": 0.1}) for name, gap in gaps.items()}
+    runs = {"manual-optimal": circuit_run({"manual-optimal": 0.1})}
+    runs |= {name: circuit_run({f"{name}-200": gap}) for name, gap in gaps.items()}
     monkeypatch.setattr(claims, "load_run", lambda folder: runs[folder.name])
     monkeypatch.setattr(claims, "read_manifest", lambda folder: runs[folder.name].manifest)
     found = []
     for name in runs:
         (folder := tmp_path / "circuits" / "greater_than" / name).mkdir(parents=True)
         (folder / "manifest.json").touch()
-        found.append(list(scorecard(tmp_path).ours.dropna().round(6)))
+        if name in gaps:
+            found.append(list(scorecard(tmp_path).ours.dropna().round(6)))
     assert found == [[0.1]] * 3 + [[0.5, 0.1]]
     runs["ugs-mean"].manifest["samples"] = {"test": 120}
     with pytest.raises(ValueError, match="different prompts"):

@@ -140,8 +140,9 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
         **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
     }
     assert (table.edges <= table.max_edges).all()
-    drawn = runs["ugs-cf"].edges("random-cf-240")
-    assert drawn == runs["ugs-optimal"].edges("random-optimal-240") != runs["ugs-cf"].edges("ugs-cf-240")
+    drawn = runs["random-cf"].edges()
+    assert drawn == runs["random-optimal"].edges() != runs["ugs-cf"].edges(240)
+    assert "belong to GPT-2 small" in optablate("reproduce circuits/ioi/manual-cf").stderr
 
     assert optablate("reproduce circuits/ioi/hcgs-cf --out alone").exit_code == 0
     pd.testing.assert_frame_equal(oa.load_run("alone").table, runs["hcgs-cf"].table)

@@ -93,9 +93,12 @@ class CircuitJob(SubtaskJob[Engine]):
         dtype = self.engine.search_dtype
         return self.exact if dtype == torch.float32 else Evaluator(Network(self.engine, dtype))
 
+    @cached_property
+    def _statistics(self) -> Tensors:
+        return source_statistics(self.engine, self.donor.pool)
+
     def work(self, runner: Runner) -> Results:
-        statistics = partial(source_statistics, self.engine, self.donor.pool)
-        means = runner.stage("means", {"prompts": lambda _: statistics()})["prompts"]
+        means = runner.stage("means", {"prompts": lambda _: self._statistics})["prompts"]
         frontiers = self.search(runner, means)
         points = [
             point

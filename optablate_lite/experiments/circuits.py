@@ -11,26 +11,27 @@ from optablate_lite.tasks.task import Task
 
 GPT2_SMALL = "770c3ba78971b89f"  # the fingerprint of the model that the hand-found circuits belong to
 SIZES = {"ioi": (250, 350, 500, 700, 1000), "greater_than": (100, 140, 200, 280, 400)}
-_BOTH = ("ugs-cf", "ugs-mean", "ugs-resample", "ugs-optimal", "hcgs-cf", "eap-cf", "eap_ig-cf")
+_ABLATIONS = ("cf", "mean", "resample", "optimal")
+_BOTH = [f"{search}-{ablation}" for search in ("ugs", "manual", "random") for ablation in _ABLATIONS]
+_BOTH += ["hcgs-cf", "eap-cf", "eap_ig-cf"]
 # Each is a run of its own, named SEARCH-ABLATION. The last is one curve again, with two more seeds.
 CURVES = {"ioi": (*_BOTH, "acdc-cf"), "greater_than": (*_BOTH, "ugs-cf-seeds")}
 
 
 def curve_jobs(
     model: Model, task: Task, names: Sequence[str], budget: CircuitBudget, seed: int
-) -> Iterator[CircuitJob]:
-    """One job, planned for each curve in turn, so that they share the full model's runs.
-
-    UGS's run also scores the controls under its ablation: random circuits, and the hand-found one.
-    """
+) -> Iterator[tuple[str, CircuitJob]]:
+    """One job, planned for each curve in turn, so that they share the full model's runs."""
     job, sizes = CircuitJob(model, task, budget, seed), SIZES[task.name]
     for name in names:
         search, ablation, *again = name.split("-")
-        curves = [Curve(search, ablation, sizes, seed + more) for more in ((1, 2) if again else (0,))]
-        given = []
-        if search == "ugs" and not again:
-            curves.append(Curve("random", ablation, sizes[2::2], seed))
-            if job.settings["model"]["fingerprint"] == GPT2_SMALL:
-                given = [Point("manual", "manual", ablation, hand_found(task.name, job.graph))]
-        job.plan(curves, given)
-        yield job
+        if search != "manual":
+            asked = sizes[2::2] if search == "random" else sizes
+            job.plan([Curve(search, ablation, asked, seed + more) for more in ((1, 2) if again else (0,))])
+        elif job.settings["model"]["fingerprint"] == GPT2_SMALL:
+            job.plan(given=[Point(name, search, ablation, hand_found(task.name, job.graph))])
+        elif len(names) > 1:
+            continue
+        else:
+            raise ValueError("The hand-found circuits belong to GPT-2 small, and this is another model.")
+        yield name, job

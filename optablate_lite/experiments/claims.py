@@ -54,12 +54,9 @@ def _spoofing(method: str, name: str, paper: float) -> Claim:
 def _lower(
     task: str, says: str, measure: str, ours: str, rivals: list[str], paper: float, mark: str
 ) -> Claim:
-    """That the circuit `ours` has a lower gap than each of the `rivals`. The controls are in its run."""
+    """That the circuit `ours` has a lower gap than each of the `rivals`."""
     circuits = [ours, *rivals]
-    curves = [
-        (ours if name.startswith(("manual", "random")) else name).rpartition("-")[0] for name in circuits
-    ]
-    own, *beside = (f"circuits/{task}/{curve}" for curve in curves)
+    own, *beside = (f"circuits/{task}/" + "-".join(name.split("-")[:2]) for name in circuits)
     ratio, weak = partial(measures.gap_ratio, circuits), partial(measures.weak_search, task, ours)
     return Claim(says, measure, "<", 1, paper, mark, (own,), ratio, weakness=weak, beside=tuple(beside))
 
@@ -82,7 +79,7 @@ def _circuits(task: str, name: str, size: int, manual: float) -> list[Claim]:
             f"UGS beats the hand-found circuit with fewer edges ({name})",
             f"optimal gap at {size} edges ÷ the hand-found circuit's",
             ours,
-            ["manual"],
+            ["manual-optimal"],
             gaps["optimal"] / manual,
             "≈",
         ),

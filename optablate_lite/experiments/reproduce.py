@@ -66,8 +66,7 @@ def _circuits(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.CIRCUITS)
     model, (_, *chosen) = load_model(request.model or "gpt2", request.device), request.name.split("/")
     for task in [TASKS[name](model, request.seed) for name in chosen[:1] or CURVES]:
-        curves = chosen[1:] or CURVES[task.name]
-        for curve, job in zip(curves, curve_jobs(model, task, curves, budget, request.seed), strict=True):
+        for curve, job in curve_jobs(model, task, chosen[1:] or CURVES[task.name], budget, request.seed):
             name = f"circuits/{task.name}/{curve}"
             folder = request.out / Path(name).relative_to(request.name)
             yield CircuitResult(job.run(_label(job, name), folder, True, request.scheduler))
