@@ -330,7 +330,7 @@ def reproduce(
     from optablate_lite.experiments import reproduce as experiments
 
     with _reporting():
-        out = out or Path("runs", name)
+        out = out or Path("runs", *name.split("/")[:2])  # a curve joins its task's folder
         for result in experiments.reproduce(
             experiments.Request(name, model, device, budget, seed, out, data_dir, scheduler)
         ):

@@ -59,7 +59,7 @@ def test_the_published_gaps_are_those_of_the_data_folder():
 
 
 def circuit_run(gaps):
-    manifest = {"model": {"name": "gpt2"}, "budget": {"name": "book"}, "data": {}, "samples": {}}
+    manifest = {"model": {"name": "gpt2"}, "budget": {"name": "book"}, "parts": {}}
     return SimpleNamespace(
         losses=lambda name: gaps[name] * np.array([0.5, 1.5]),
         manifest=manifest | {"complete": True},
@@ -68,29 +68,25 @@ def circuit_run(gaps):
 
 def test_a_circuit_is_held_against_its_best_rival_and_against_the_papers():
     run = circuit_run(gaps := {"ugs-cf-500": 0.34, "acdc-cf-500": 0.68, "eap-cf-500": 3.0})
-    ratio = measures.gap_ratio(["ugs-cf-500", "eap-cf-500", "acdc-cf-500"], run, run, run)
+    ratio = measures.gap_ratio(["ugs-cf-500", "eap-cf-500", "acdc-cf-500"], run)
     assert ratio == pytest.approx((0.5, 0.5, 0.5))
     assert "2.0 times" in measures.weak_search("ioi", "ugs-cf-500", run)
     gaps["ugs-cf-500"] = 0.2
     assert measures.weak_search("ioi", "ugs-cf-500", run) == ""
 
 
-def test_ablations_are_compared_once_all_four_have_run_on_the_same_prompts(tmp_path, monkeypatch):
+def test_ablations_are_compared_once_all_four_have_run(tmp_path, monkeypatch):
     gaps = {"ugs-optimal": 0.01, "ugs-cf": 0.04, "ugs-mean": 0.02, "ugs-resample": 0.08}
-    runs = {"manual-optimal": circuit_run({"manual-optimal": 0.1})}
-    runs |= {name: circuit_run({f"{name}-200": gap}) for name, gap in gaps.items()}
-    monkeypatch.setattr(claims, "load_run", lambda folder: runs[folder.name])
-    monkeypatch.setattr(claims, "read_manifest", lambda folder: runs[folder.name].manifest)
-    found = []
-    for name in runs:
-        (folder := tmp_path / "circuits" / "greater_than" / name).mkdir(parents=True)
-        (folder / "manifest.json").touch()
-        if name in gaps:
-            found.append(list(scorecard(tmp_path).ours.dropna().round(6)))
+    run = circuit_run({f"{curve}-200": gap for curve, gap in gaps.items()} | {"manual-optimal": 0.1})
+    monkeypatch.setattr(claims, "load_run", lambda folder: run)
+    monkeypatch.setattr(claims, "read_manifest", lambda folder: run.manifest)
+    (folder := tmp_path / "circuits" / "greater_than").mkdir(parents=True)
+    (folder / "manifest.json").touch()
+    found, run.manifest["parts"] = [], ["manual-optimal"]
+    for curve in gaps:
+        run.manifest["parts"].append(curve)
+        found.append(list(scorecard(tmp_path).ours.dropna().round(6)))
     assert found == [[0.1]] * 3 + [[0.5, 0.1]]
-    runs["ugs-mean"].manifest["samples"] = {"test": 120}
-    with pytest.raises(ValueError, match="different prompts"):
-        scorecard(tmp_path)
 
 
 @pytest.mark.parametrize(("tuned_kl", "expected"), [(1.21, "reproduced"), (1.23, "inconclusive")])

@@ -1,4 +1,3 @@
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -131,21 +130,24 @@ def test_a_circuit_that_was_found_scores_the_same_from_its_file(optablate):
 
 def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypatch):
     monkeypatch.setitem(circuits.SIZES, "ioi", (200, 220, 240))
+    assert optablate("reproduce circuits/ioi/hcgs-cf").exit_code == 0
+    first = oa.load_run("runs/circuits/ioi")
+    assert "other settings (data" in optablate("reproduce circuits/ioi/eap-cf --seed 1").stderr
+    assert "belong to GPT-2 small" in optablate("reproduce circuits/ioi/manual-cf").stderr
+
     assert optablate("reproduce circuits/ioi").exit_code == 0
-    four = ["cf", "mean", "optimal", "resample"]
-    runs = {folder.name: oa.load_run(folder) for folder in Path("runs/circuits/ioi").iterdir()}
-    table = pd.concat(run.table for run in runs.values())
-    assert dict(table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
+    run, four = oa.load_run("runs/circuits/ioi"), ["cf", "mean", "optimal", "resample"]
+    assert dict(run.table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
         **dict.fromkeys(["ugs", "random"], four),
         **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
     }
-    assert (table.edges <= table.max_edges).all()
-    drawn = runs["random-cf"].edges()
-    assert drawn == runs["random-optimal"].edges() != runs["ugs-cf"].edges(240)
-    assert "belong to GPT-2 small" in optablate("reproduce circuits/ioi/manual-cf").stderr
+    assert (run.table.edges <= run.table.max_edges).all()
+    assert run.edges("random-cf-240") == run.edges("random-optimal-240") != run.edges("ugs-cf-240")
+    assert run.manifest["parts"]["hcgs-cf"] == first.manifest["parts"]["hcgs-cf"]
 
-    assert optablate("reproduce circuits/ioi/hcgs-cf --out alone").exit_code == 0
-    pd.testing.assert_frame_equal(oa.load_run("alone").table, runs["hcgs-cf"].table)
+    assert optablate("reproduce circuits/ioi/ugs-mean --out alone").exit_code == 0
+    among = run.table.query("search == 'ugs' and ablation == 'mean'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(oa.load_run("alone").table, among)
 
 
 def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, facts_of, tmp_path):

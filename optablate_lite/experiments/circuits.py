@@ -14,7 +14,7 @@ SIZES = {"ioi": (250, 350, 500, 700, 1000), "greater_than": (100, 140, 200, 280,
 _ABLATIONS = ("cf", "mean", "resample", "optimal")
 _BOTH = [f"{search}-{ablation}" for search in ("ugs", "manual", "random") for ablation in _ABLATIONS]
 _BOTH += ["hcgs-cf", "eap-cf", "eap_ig-cf"]
-# Each is a run of its own, named SEARCH-ABLATION. The last is one curve again, with two more seeds.
+# Each is a part of its task's run, named SEARCH-ABLATION. The last is one curve again, with two more seeds.
 CURVES = {"ioi": (*_BOTH, "acdc-cf"), "greater_than": (*_BOTH, "ugs-cf-seeds")}
 
 

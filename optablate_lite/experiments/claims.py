@@ -29,11 +29,11 @@ class Claim:
     paper: float
     mark: str
     runs: tuple[str, ...]  # folders that can test it, from the nearest to the paper's setting
-    ours: Callable[..., measures.Estimate]  # of one of those runs, and then of all in `beside`
+    ours: Callable[[Any], measures.Estimate]  # of one of those runs
     model: str = "gpt2"  # the paper's
     # Why a run cannot refute the claim, if it cannot.
     weakness: Callable[[Any], str] = lambda run: ""
-    beside: tuple[str, ...] = ()  # further folders that it needs
+    parts: tuple[str, ...] = ()  # that the run must have
     compares_lenses: bool = False  # those of the folder RUN-lenses; if one is poorly fitted, nothing follows
 
 
@@ -56,9 +56,11 @@ def _lower(
 ) -> Claim:
     """That the circuit `ours` has a lower gap than each of the `rivals`."""
     circuits = [ours, *rivals]
-    own, *beside = (f"circuits/{task}/" + "-".join(name.split("-")[:2]) for name in circuits)
+    curves = tuple("-".join(name.split("-")[:2]) for name in circuits)
     ratio, weak = partial(measures.gap_ratio, circuits), partial(measures.weak_search, task, ours)
-    return Claim(says, measure, "<", 1, paper, mark, (own,), ratio, weakness=weak, beside=tuple(beside))
+    return Claim(
+        says, measure, "<", 1, paper, mark, (f"circuits/{task}",), ratio, weakness=weak, parts=curves
+    )
 
 
 def _circuits(task: str, name: str, size: int, manual: float) -> list[Claim]:
@@ -179,21 +181,21 @@ def scorecard(results: Path) -> pd.DataFrame:
     for claim in CLAIMS:
         row: dict[str, Any] = {"claim": claim.says, "measure": claim.measure, "paper": claim.paper}
         row |= {"mark": claim.mark, "holds_if": f"{claim.side} {claim.bound:g}"}
-        folders, beside = ([results / run for run in runs] for runs in (claim.runs, claim.beside))
-        folder = next(filter(_finished, folders), None) if all(map(_finished, beside)) else None
-        rows.append(row | (_judged(claim, folder, beside, opened) if folder else {"verdict": NOT_RUN}))
+        folder = next((results / run for run in claim.runs if _finished(results / run, claim.parts)), None)
+        rows.append(row | (_judged(claim, folder, opened) if folder else {"verdict": NOT_RUN}))
     if all(row["verdict"] == NOT_RUN for row in rows):
         raise ValueError(f"{results} holds no finished run of `optablate reproduce`, such as table1.")
     columns = ["claim", "measure", "holds_if", "paper", "mark", "ours", "low", "high", "setting", "verdict"]
     return pd.DataFrame(rows, columns=columns).fillna({"setting": ""})
 
 
-def _finished(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and bool(read_manifest(folder)["complete"])
+def _finished(folder: Path, parts: tuple[str, ...]) -> bool:
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+    return bool(manifest.get("complete")) and set(parts) <= set(manifest.get("parts", ()))
 
 
-def _judged(claim: Claim, folder: Path, beside: list[Path], opened: Callable[[Path], Any]) -> dict[str, Any]:
-    value, low, high = claim.ours(run := opened(folder), *map(opened, beside))
+def _judged(claim: Claim, folder: Path, opened: Callable[[Path], Any]) -> dict[str, Any]:
+    value, low, high = claim.ours(run := opened(folder))
     unfair = measures.weak_lenses(opened(Path(f"{folder}-lenses"))) if claim.compares_lenses else ""
     model, budget = (run.manifest[key]["name"] for key in ("model", "budget"))
     other = "" if Path(model).name == claim.model else f"{model}, where the paper has {claim.model}"

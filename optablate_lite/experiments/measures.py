@@ -48,14 +48,9 @@ def correlation_lead(run: AblationResult) -> Estimate:
     return bootstrap(lead, [[run.losses(c, method) for c in components] for method in methods])
 
 
-def gap_ratio(circuits: Sequence[str], *runs: CircuitResult) -> Estimate:
-    """The first circuit's gap over the lowest of the others', each from its own one of the `runs`."""
-    if len({repr([run.manifest[key] for key in ("data", "samples")]) for run in runs}) > 1:
-        raise ValueError(
-            "A task's circuits were scored on different prompts. Use one seed and budget for all."
-        )
-    losses = [run.losses(circuit) for circuit, run in zip(circuits, runs, strict=True)]
-    return bootstrap(lambda gaps: gaps[0] / gaps[1:].min(), losses)
+def gap_ratio(circuits: Sequence[str], run: CircuitResult) -> Estimate:
+    """The first circuit's gap over the lowest of the others'."""
+    return bootstrap(lambda gaps: gaps[0] / gaps[1:].min(), list(map(run.losses, circuits)))
 
 
 def weak_search(task: str, circuit: str, run: CircuitResult) -> str:

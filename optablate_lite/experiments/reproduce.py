@@ -14,6 +14,7 @@ from optablate_lite.api.inputs import TASKS
 from optablate_lite.api.job import Job
 from optablate_lite.api.lens_results import LensResult
 from optablate_lite.api.lenses import run_lenses
+from optablate_lite.api.report import write_report
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model
@@ -32,7 +33,8 @@ from optablate_lite.formats.documents import read_documents, web_text
 from optablate_lite.formats.examples import SETS, public_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
-from optablate_lite.runs.files import MANIFEST, read_manifest
+from optablate_lite.runs.files import MANIFEST, read_manifest, read_run
+from optablate_lite.runs.parts import add_part
 from optablate_lite.runs.provenance import CHECKOUT
 
 STORED, _SAMPLES = CHECKOUT / "data" / "results", CHECKOUT / "data" / "samples"
@@ -62,14 +64,19 @@ def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result
 
 
 def _circuits(request: Request) -> Iterator[Result]:
-    """Whatever the name leaves open, the task or the curve, gets a subfolder each."""
+    """Each task has one run folder, and each curve is a part of it."""
     budget = budgets.choose("budget", request.budget, budgets.CIRCUITS)
     model, (_, *chosen) = load_model(request.model or "gpt2", request.device), request.name.split("/")
     for task in [TASKS[name](model, request.seed) for name in chosen[:1] or CURVES]:
+        name, folder = f"circuits/{task.name}", request.out if chosen else request.out / task.name
         for curve, job in curve_jobs(model, task, chosen[1:] or CURVES[task.name], budget, request.seed):
-            name = f"circuits/{task.name}/{curve}"
-            folder = request.out / Path(name).relative_to(request.name)
-            yield CircuitResult(job.run(_label(job, name), folder, True, request.scheduler))
+            shared = {"options": {"experiment": name}, "command": f"optablate {_label(job, name)} --out DIR"}
+            part = partial(
+                job.run, _label(job, f"{name}/{curve}"), progress=True, scheduler=request.scheduler
+            )
+            add_part(folder, job.settings | shared, curve, part)
+        write_report(run := read_run(folder), folder)
+        yield CircuitResult(run)
 
 
 def _tracing(request: Request) -> Iterator[Result]:

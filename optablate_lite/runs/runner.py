@@ -3,9 +3,9 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from optablate_lite.runs.units import (
     execute,
 )
 
-_UNITS, _LOCK, _CHECKPOINT = "units", ".lock", ".checkpoint.safetensors"
+_UNITS, LOCK, _CHECKPOINT = "units", ".lock", ".checkpoint.safetensors"
 _LONGEST = 150
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 # With the model, what fixes a run's numbers. The rest of the manifest only describes it.
@@ -76,23 +76,22 @@ class Runner:
     def spent(self) -> dict[str, Any]:
         """The manifest's record of compute time, and of the commits that did the work."""
         stages = {
-            stage: {
-                key: round(sum(getattr(c, key) for c in costs.values()), 1)
-                for key in ("seconds", "cpu_seconds")
-            }
+            stage: total_cost(list(map(asdict, costs.values())))
             for stage, costs in self.costs.items()
             if costs
         }
         commits = (cost.git_commit for costs in self.costs.values() for cost in costs.values())
-        totals = {
-            key: round(sum(stage[key] for stage in stages.values()), 1) for key in ("seconds", "cpu_seconds")
-        }
+        totals = total_cost(list(stages.values()))
         return totals | {"stages": stages, "git_commits": list(dict.fromkeys(filter(None, commits)))}
 
     def _path(self, stage: str, name: str) -> Path | None:
         if len(name) > _LONGEST:  # of a large set of components, which no file system would take
             name = hashlib.sha256(name.encode()).hexdigest()
         return self.folder and self.folder / _UNITS / f"{stage}.{name}.safetensors"
+
+
+def total_cost(costs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {key: round(sum(cost[key] for cost in costs), 1) for key in ("seconds", "cpu_seconds")}
 
 
 def run_job(
@@ -116,22 +115,22 @@ def run_job(
 
     if folder is None:
         return finish()
-    with _claimed(folder, manifest):
-        if not _is_complete(folder, manifest):
+    with claimed(folder, manifest):
+        if not is_complete(folder, manifest):
             files.write_manifest(folder, manifest)
             (folder / _UNITS).mkdir(exist_ok=True)
             files.write_run(folder, finish())
         shutil.rmtree(folder / _UNITS, ignore_errors=True)
-    (folder / _LOCK).unlink(missing_ok=True)
+    (folder / LOCK).unlink(missing_ok=True)
     return files.read_run(folder)
 
 
 @contextmanager
-def _claimed(folder: Path, manifest: Manifest) -> Iterator[None]:
-    _is_complete(folder, manifest)  # refuses before a lock file is left in someone else's folder
+def claimed(folder: Path, manifest: Manifest, wait: float = 0) -> Iterator[None]:
+    is_complete(folder, manifest)  # refuses before a lock file is left in someone else's folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / _LOCK).acquire(timeout=0)
+        lock = FileLock(folder / LOCK).acquire(timeout=wait)
     except Timeout as error:
         raise ValueError(f"Another process is writing to {folder}.") from error
     except OSError as error:
@@ -140,11 +139,11 @@ def _claimed(folder: Path, manifest: Manifest) -> Iterator[None]:
         yield
 
 
-def _is_complete(folder: Path, manifest: Manifest) -> bool:
+def is_complete(folder: Path, manifest: Manifest) -> bool:
     """Whether `folder` holds this run, finished. Refuses a folder that holds anything but this run."""
     if folder.is_file():
         raise ValueError(f"{folder} is a file. Choose a new or empty folder.")
-    held = sorted({path.name for path in folder.glob("*")} - {_LOCK, files.MANIFEST + files.PARTIAL})
+    held = sorted({path.name for path in folder.glob("*")} - {LOCK, files.MANIFEST + files.PARTIAL})
     if not held:
         return False
     if files.MANIFEST not in held:

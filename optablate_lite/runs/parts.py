@@ -1,0 +1,70 @@
+"""A run folder that grows by parts. Each is a run of its own under `parts/`, until it is merged."""
+
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.numpy
+
+from optablate_lite.runs import files
+from optablate_lite.runs.files import Manifest, Run
+from optablate_lite.runs.runner import LOCK, claimed, is_complete, total_cost
+
+_PARTS = "parts"
+_WAIT = 60  # seconds, for another process to merge its part
+_PROVENANCE = ("git_commit", "versions", "hardware")
+
+
+def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], Run]) -> None:
+    """Unless `folder` has the part, `run` it and merge it. `settings` are those that all parts share.
+
+    Processes may add different parts to one folder at the same time.
+    """
+    whole = json.loads(json.dumps({"format_version": files.FORMAT_VERSION, "complete": False} | settings))
+    with claimed(folder, whole, _WAIT):
+        if not is_complete(folder, whole):
+            files.write_manifest(folder, whole)
+        held = name in files.read_manifest(folder).get("parts", {})
+    own = folder / _PARTS / name
+    part = None if held else run(own).manifest
+    with claimed(folder, whole, _WAIT):
+        if part is not None:
+            for file in part["files"]:
+                _merge(own / file, folder / file)
+            files.write_manifest(folder, _listing(files.read_manifest(folder), name, part))
+        shutil.rmtree(own, ignore_errors=True)
+    with suppress(OSError):  # if other parts are under way
+        own.parent.rmdir()
+    if not own.parent.exists():
+        (folder / LOCK).unlink(missing_ok=True)
+
+
+def _merge(new: Path, held: Path) -> None:
+    """Doing it twice changes nothing, so a merge that was interrupted can start again."""
+    content = new.read_bytes()
+    if held.exists() and held.suffix == ".csv":
+        content = b"".join(dict.fromkeys((held.read_bytes() + content).splitlines(keepends=True)))
+    elif held.exists() and held.suffix == ".safetensors":
+        content = safetensors.numpy.save(safetensors.numpy.load_file(held) | safetensors.numpy.load(content))
+    held.parent.mkdir(exist_ok=True)
+    files.write_atomically(held, content)
+
+
+def _listing(whole: Manifest, name: str, part: Manifest) -> Manifest:
+    own = {key: part[key] for key in ("command", "options", *_PROVENANCE, "compute")}
+    parts = whole.get("parts", {}) | {name: own}
+    spent = [each["compute"] for each in parts.values()]
+    commits = list(dict.fromkeys(commit for each in spent for commit in each["git_commits"]))
+    stages = {
+        stage: total_cost([each["stages"][stage] for each in spent if stage in each["stages"]])
+        for stage in dict.fromkeys(stage for each in spent for stage in each["stages"])
+    }
+    return whole | {
+        "complete": True,
+        **{key: part[key] for key in _PROVENANCE},
+        "compute": total_cost(spent) | {"stages": stages, "git_commits": commits},
+        "files": list(dict.fromkeys(whole.get("files", []) + part["files"])),
+        "parts": parts,
+    }
