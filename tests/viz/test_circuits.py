@@ -23,12 +23,13 @@ def test_each_curve_is_drawn_in_order_of_size_and_in_its_ablations_colour(fronti
     cf, mean = viz.STYLES["cf"].color, viz.STYLES["mean"].color
     assert drawn == {(cf, 0.4, 0.1), (cf, 0.5), (mean, 0.3)}
     keys = [text.get_text() for text in figure.legends[0].texts]
-    assert keys == ["Mean", "CF", "Hand-found", "UGS", "Hollow: the\npaper's (≈)"]
+    assert keys == ["Mean", "CF", "UGS", "Hand-found", "Hollow: the\npaper's (≈)"]
 
 
 def test_under_one_ablation_only_ugs_has_its_colour_and_the_axis_names_it(frontier):
-    (ax,) = viz.plot_frontier(frontier.query("ablation == 'cf'")).axes
-    assert [line.get_color() == viz.STYLES["cf"].color for line in ax.lines] == [False, True]
+    (ax,) = viz.plot_frontier(frontier.assign(ablation="cf")).axes
+    own = [line.get_marker() for line in ax.lines if line.get_color() == viz.STYLES["cf"].color]
+    assert (own, len(ax.lines)) == (["o", "o"], 3)
     assert ax.get_ylabel().startswith("CF gap")
 
 
