@@ -6,6 +6,7 @@
 # make colab-check          run the committed chapters (or ONLY some) with Colab's versions of the libraries
 # make install-check        install the committed package from a wheel and from git, and run a job
 # make address URL=...      write the repository's GitHub address into the book
+# make picture              draw the README's picture again from the stored results
 # make format               format the code and the chapters
 
 PYTHON ?= python3
@@ -19,7 +20,7 @@ STAGE := build/stage
 CHAPTERS := $(sort $(wildcard book/*.ipynb))
 CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 
-.PHONY: book test lint unit browser chapter html bench colab-check install-check address format stage
+.PHONY: book test lint unit browser chapter html bench colab-check install-check address picture format stage
 .NOTPARALLEL:
 
 book: $(VENV)
@@ -64,6 +65,9 @@ install-check:
 
 address:
 	$(PYTHON) scripts/address.py "$(URL)"
+
+picture: $(VENV)
+	$(BIN)/python scripts/readme_picture.py
 
 format: $(VENV)
 	$(BIN)/ruff check --fix-only
