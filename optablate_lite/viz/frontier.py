@@ -14,7 +14,7 @@ from optablate_lite.viz.style import GREY, INK, SEARCHES, STYLES, in_order
 def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> Figure:
     """A colour for each ablation and a marker for each search, with 95% intervals.
 
-    Both tables have the columns search, ablation, edges and gap; `frontier` also stderr and seed.
+    Both tables have the columns search, ablation, edges and gap; `frontier` also stderr, max_edges and seed.
     """
     figure, (ax,) = panels(4.2)
     for _, curve in frontier.sort_values("edges").groupby(["search", "ablation", "seed"], dropna=False):
@@ -29,6 +29,9 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> 
             Line2D([], [], c=GREY, marker="o", ms=11, mfc="none", ls="", label="Hollow: the\npaper's (≈)")
         )
     _scale(ax, "x", frontier["edges"])
+    if 2 < len(asked := frontier["max_edges"].dropna().unique()) < 8:
+        ax.set_xticks(list(asked))
+        ax.set_xticks([], minor=True)
     _scale(ax, "y", frontier["gap"])
     ablation, *others = in_order(frontier["ablation"])
     gap = "Loss gap" if others else f"{STYLES[ablation].label} gap"

@@ -14,7 +14,9 @@ def frontier():
     rows = [("ugs", "cf", 400, 0.1, 0), ("ugs", "cf", 100, 0.4, 0), ("ugs", "cf", 100, 0.5, 1)]
     rows += [("manual", "mean", 235, 0.3, None)]
     table = pd.DataFrame(rows, columns=["search", "ablation", "edges", "gap", "seed"])
-    return table.assign(stderr=0.01, circuit=["a", "b", "c", "d"]).astype({"seed": "Int64"})
+    return table.assign(stderr=0.01, max_edges=table.edges, circuit=["a", "b", "c", "d"]).astype(
+        {"seed": "Int64"}
+    )
 
 
 def test_each_curve_is_drawn_in_order_of_size_and_in_its_ablations_colour(frontier):
@@ -31,6 +33,10 @@ def test_under_one_ablation_only_ugs_has_its_colour_and_the_axis_names_it(fronti
     own = [line.get_marker() for line in ax.lines if line.get_color() == viz.STYLES["cf"].color]
     assert (own, len(ax.lines)) == (["o", "o"], 3)
     assert ax.get_ylabel().startswith("CF gap")
+
+
+def test_the_sizes_that_were_asked_for_are_the_ticks(frontier):
+    assert sorted(viz.plot_frontier(frontier).axes[0].get_xticks()) == [100, 235, 400]
 
 
 def test_a_gap_of_zero_is_not_lost_to_a_log_axis(frontier):
