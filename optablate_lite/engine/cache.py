@@ -22,6 +22,8 @@ class Cache(Generic[Value]):
         self._room, self._kept = room, dict[Hashable, Value]()
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        if (value := self._kept.get(key)) is None and (value := compute()).nbytes <= self._room:
+        if key in self._kept:
+            return self._kept[key]
+        if (value := compute()).nbytes <= self._room:
             self._kept[key], self._room = value, self._room - value.nbytes
         return value

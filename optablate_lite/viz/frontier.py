@@ -22,9 +22,10 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> 
         ax.errorbar(curve["edges"], curve["gap"], 1.96 * curve["stderr"], **look)
     keys = _keys(frontier, "gap")
     if paper is not None:
-        for row in paper.itertuples():
-            look = _look(frontier, str(row.search), str(row.ablation))
-            ax.plot(row.edges, row.gap, **look | {"ms": look["ms"] + 6, "mfc": "none", "ls": "", "zorder": 3})
+        for row in paper.to_dict("records"):
+            look = _look(frontier, row["search"], row["ablation"])
+            look.update(ms=look["ms"] + 6, mfc="none", ls="", zorder=3)
+            ax.plot(row["edges"], row["gap"], **look)
         keys.append(
             Line2D([], [], c=GREY, marker="o", ms=11, mfc="none", ls="", label="Hollow: the\npaper's (≈)")
         )
@@ -48,7 +49,8 @@ def plot_searches(curves: pd.DataFrame) -> Figure:
     figure, (ax,) = panels(4.0)
     for _, curve in curves.groupby(["search", "ablation", "max_edges"]):
         look = _look(curves, *curve[["search", "ablation"]].iloc[0])
-        ax.plot(curve["prompts"] / 1000, curve["validation"], **look | {"ms": 4})
+        look["ms"] = 4
+        ax.plot(curve["prompts"] / 1000, curve["validation"], **look)
     for size, curve in curves.groupby("max_edges"):
         lowest = curve["prompts"].mean() / 1000, curve["validation"].min()
         ax.annotate(f"{size:,} edges", lowest, (0, -14), textcoords="offset points", ha="center", size=9)
@@ -73,7 +75,9 @@ def _keys(table: pd.DataFrame, value: str) -> list[Line2D]:
     ablations = in_order(table["ablation"])
     keys = [Line2D([], [], c=STYLES[name].color, lw=6, label=STYLES[name].label) for name in ablations]
     for search in table.groupby("search")[value].median().sort_values(ascending=False).index:
-        look = _look(table, search, ablations[0]) | ({"c": GREY} if len(ablations) > 1 else {})
+        look = _look(table, search, ablations[0])
+        if len(ablations) > 1:
+            look["c"] = GREY
         keys.append(Line2D([], [], label=SEARCHES[search].label, **look))
     return keys if len(ablations) > 1 else keys[1:]
 
