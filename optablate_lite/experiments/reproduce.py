@@ -30,7 +30,7 @@ from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
 from optablate_lite.experiments.tracing import PANELS, samples_job, tracing_job
 from optablate_lite.formats.documents import read_documents, web_text
-from optablate_lite.formats.examples import SETS, public_examples
+from optablate_lite.formats.examples import SETS, public_examples, read_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest, read_run
@@ -38,6 +38,7 @@ from optablate_lite.runs.parts import add_part
 from optablate_lite.runs.provenance import CHECKOUT
 
 STORED, _SAMPLES = CHECKOUT / "data" / "results", CHECKOUT / "data" / "samples"
+_SMALL_LENSES = STORED / "lenses" / "gpt2"  # the one model whose tuned lens is small enough to store
 
 
 @dataclass(frozen=True)
@@ -113,32 +114,36 @@ def _lens_samples(request: Request) -> Iterator[Result]:
     texts = read_documents((request.data_dir or _SAMPLES) / "text.txt")
     model = load_model(request.model or "gpt2", request.device)
     for step in SAMPLE_LAYERS:
-        job = lens_samples_job(model, step, STORED / "lenses" / "gpt2", texts, budget, request.seed)
+        job = lens_samples_job(model, step, _SMALL_LENSES, texts, budget, request.seed)
         yield run_lenses(job, _label(job, request.name, step), request.out / step, True, request.scheduler)
 
 
 def _elicitation(request: Request) -> Iterator[Result]:
-    budget, lens_budget = (
-        budgets.choose("budget", request.budget, budgets.ELICITATION),
-        budgets.LENSES[request.budget],
-    )
-    (model,), sets, texts = (
-        request.models(["gpt2-large"]),
-        public_examples(request.data_dir),
-        web_text(request.data_dir),
-    )
+    budget = budgets.choose("budget", request.budget, budgets.ELICITATION)
+    (model,), sets = request.models(["gpt2-large"]), public_examples(request.data_dir)
     name, loaded = Path(model).resolve().name, load_model(model, request.device)
 
     def fit() -> LensResult:
-        job, folder = lenses_to_elicit(loaded, name, texts, lens_budget, request.seed), f"{name}-lenses"
+        texts, folder = web_text(request.data_dir), f"{name}-lenses"
+        job = lenses_to_elicit(loaded, name, texts, budgets.LENSES[request.budget], request.seed)
         return LensResult(
             job.run(_label(job, "elicitation", folder), request.out / folder, True, request.scheduler)
         )
 
-    yield (fitted := fit())
-    job = ElicitJob(loaded, sets, fitted, budget, request.seed)
+    if model != "gpt2":
+        yield (fitted := fit())
+    job = ElicitJob(loaded, sets, _SMALL_LENSES if model == "gpt2" else fitted, budget, request.seed)
     job.settings["data"]["source"] = {each.name: SETS[each.name]["source"] for each in sets}
     yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, True, request.scheduler))
+
+
+def _elicitation_samples(request: Request) -> Iterator[Result]:
+    budget = budgets.choose("budget", request.budget, budgets.ELICITATION)
+    examples = read_examples((request.data_dir or _SAMPLES) / "examples.csv")
+    model = load_model(request.model or "gpt2", request.device)
+    job = ElicitJob(model, [examples], _SMALL_LENSES, budget, request.seed)
+    job.settings["data"]["source"] = "data/samples/examples.csv"
+    yield ElicitResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
 
 
 EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
@@ -152,6 +157,7 @@ EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {
     "lenses": _lenses,
     "lenses/samples": _lens_samples,
     "elicitation": _elicitation,
+    "elicitation/samples": _elicitation_samples,
 }
 
 
