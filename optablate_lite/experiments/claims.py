@@ -196,8 +196,9 @@ def _finished(folder: Path, parts: tuple[str, ...]) -> bool:
 
 def _judged(claim: Claim, folder: Path, opened: Callable[[Path], Any]) -> dict[str, Any]:
     value, low, high = claim.ours(run := opened(folder))
-    unfair = measures.weak_lenses(opened(Path(f"{folder}-lenses"))) if claim.compares_lenses else ""
     model, budget = (run.manifest[key]["name"] for key in ("model", "budget"))
+    judges_lenses = claim.compares_lenses and Path(model).name == "gpt2-large"
+    unfair = measures.weak_lenses(opened(Path(f"{folder}-lenses"))) if judges_lenses else ""
     other = "" if Path(model).name == claim.model else f"{model}, where the paper has {claim.model}"
     weak = [why for why in (other, "a quick run" * (budget == "quick"), claim.weakness(run), unfair) if why]
     setting = "; ".join(weak or [f"the paper's model, at the {budget} budget"])

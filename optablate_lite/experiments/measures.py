@@ -70,8 +70,7 @@ def kl_ratio(run: LensResult) -> Estimate:
 
 
 def weak_lenses(run: Result) -> str:
-    if Path(run.manifest["model"]["name"]).name != "gpt2-large":
-        return ""
+    """Of GPT-2 large."""
     kl = run.table.set_index(["lens", "layer"]).kl
     for lens, published in PUBLISHED_KL.items():
         for layer, paper in published.items():

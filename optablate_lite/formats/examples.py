@@ -17,6 +17,7 @@ from optablate_lite.tasks.few_shot import Examples
 # Each one's `source` on the hub, its `fields` with their captions, its `label` column and its wording.
 SETS = json.loads(files("optablate_lite.tasks").joinpath("few_shot.json").read_text(encoding="utf-8"))
 _ROWS = 2000  # of each set
+_LONGEST = 2000  # characters; one comment in ETHOS is longer than GPT-2's whole context
 
 Labelled = str | Path | Iterable[Sequence[str]]
 
@@ -68,7 +69,7 @@ def public_examples(data_dir: Path | None) -> list[Examples]:
             text = "\n".join(
                 f"{caption}: {row[column].strip()}" for column, caption in spec["fields"].items()
             )
-            if (label := row[spec["label"]]) in range(len(spec["words"])):
+            if (label := row[spec["label"]]) in range(len(spec["words"])) and len(text) <= _LONGEST:
                 rows.setdefault(text, (f"{name}, row {index + 1}", text, label))
         found.append(Examples(name, list(rows.values()), spec["words"], spec["cue"], spec["instruction"]))
     if not found:

@@ -72,9 +72,10 @@ def test_results_from_two_fits_are_never_mixed(model, documents, small_budget, t
         oa.elicit(model, ROWS, other, budget=small_budget, out=tmp_path)
 
 
-def test_a_public_set_gets_its_captions_and_loses_the_class_that_has_no_word(tmp_path):
+def test_a_public_set_gets_its_captions_and_loses_overlong_rows_and_the_class_with_no_word(tmp_path):
     (tmp_path / "elicitation").mkdir()
     rows = [json.dumps({"verse_text": f" line {label} ", "label": label}) for label in range(4)]
+    rows.append(json.dumps({"verse_text": "la " * 1500, "label": 0}))
     (tmp_path / "elicitation/poem_sentiment.jsonl").write_text("\n".join(rows))
     with pytest.warns(UserWarning, match="no copy of") as caught:
         (examples,) = public_examples(tmp_path)
