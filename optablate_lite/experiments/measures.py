@@ -1,7 +1,6 @@
 """The numbers that the paper's claims are about, from finished runs. Nothing here needs torch."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 

@@ -6,8 +6,8 @@ import pandas as pd
 
 from optablate_lite.viz.effects import POSITIONS, SITES
 from optablate_lite.viz.explorers import Frame, explorer
-from optablate_lite.viz.lenses import DEMOS, INTERVENTIONS, METRICS
-from optablate_lite.viz.style import INK, LENSES, TRACERS, Style
+from optablate_lite.viz.lenses import INTERVENTIONS, METRICS
+from optablate_lite.viz.style import DEMOS, INK, LENSES, TRACERS, Style
 
 Tables = Mapping[str, pd.DataFrame]  # by model
 

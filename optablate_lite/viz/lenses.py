@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from optablate_lite.viz.figure import band, panels, plain_ticks
-from optablate_lite.viz.style import GREY, INK, LENSES
+from optablate_lite.viz.style import GREY, LENSES
 
 INTERVENTIONS = {
     "perturb_random": "Perturb along a random direction",
@@ -14,7 +14,6 @@ INTERVENTIONS = {
     "resample_basis": "Resample the top basis directions",
 }
 METRICS = {"magnitude_correlation": "Magnitude correlation", "direction_similarity": "Direction similarity"}
-DEMOS = {"correct": "True labels", "permuted": "False labels"}
 
 
 def plot_lenses(kl: pd.DataFrame, paper: pd.DataFrame | None = None) -> Figure:
@@ -72,21 +71,4 @@ def plot_faithfulness(table: pd.DataFrame) -> Figure:
         ax.set(ylim=(None, 1.02), ylabel=metric.replace("_", "\n").capitalize())
     figure.supxlabel("Layer (bands are 95% intervals)", size=10)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    return figure
-
-
-def plot_accuracy(accuracy: pd.DataFrame) -> Figure:
-    """One data set, with a panel for each kind of demonstration and the model's own accuracy as a line."""
-    figure, axes = panels(3.4, 1, 2)
-    axes[1].sharey(axes[0])
-    for ax, (demos, title) in zip(axes, DEMOS.items(), strict=True):
-        for lens, curve in accuracy[accuracy["demos"] == demos].groupby("lens", sort=False):
-            if lens == "model":
-                ax.axhline(curve["accuracy"].iloc[0], c=INK, ls="--", lw=1, label="The model's output")
-                ax.axhspan(curve["low"].iloc[0], curve["high"].iloc[0], color=INK, alpha=0.07, lw=0)
-            else:
-                band(ax, LENSES[str(lens)], curve["layer"], curve["accuracy"], curve["low"], curve["high"])
-        ax.set(title=title, xlabel="Layer")
-    axes[0].set_ylabel("Calibrated accuracy,\nwith its 95% interval")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure

@@ -32,6 +32,7 @@ LENSES = {
     "resample": STYLES["resample"],
     "oca": STYLES["optimal"]._replace(label="OCA"),
 }
+DEMOS = {"correct": "True labels", "permuted": "False labels"}
 
 
 class SearchStyle(NamedTuple):
