@@ -1,9 +1,11 @@
 """Residual streams to fit and score lenses on, each computed once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from tempfile import TemporaryFile
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -15,7 +17,8 @@ from optablate_lite.engine.recording import MAX_TOKENS, Recording
 from optablate_lite.engine.shortlist import Shortlist
 from optablate_lite.lenses.lens import Translator
 
-CACHE_BYTES = 7_500_000_000  # of training streams; the rest are computed again
+# Training samples are kept in memory, then in temporary files, and past both limits computed again.
+CACHE_BYTES, DISK_BYTES = 4_000_000_000, 9_000_000_000
 _SHARD = 128  # windows whose positions are shuffled together
 
 
@@ -67,6 +70,18 @@ class Samples:
         return sum(x.nbytes for x in held)
 
 
+def _on_disk(batches: Sequence[Samples]) -> list[Samples]:
+    """With their streams mapped from a file that has no name, and so goes when they do."""
+    streams = [stream for batch in batches for stream in batch.streams.values()]
+    bits = torch.cat(streams).view(torch.int16).numpy()
+    with TemporaryFile() as file:
+        file.write(bits.data)
+        file.flush()
+        mapped = torch.from_numpy(np.memmap(file, bits.dtype, "c", shape=bits.shape)).view(torch.bfloat16)
+    parts = iter(mapped.split(list(map(len, streams))))
+    return [replace(batch, streams={layer: next(parts) for layer in batch.streams}) for batch in batches]
+
+
 class TrainingSamples:
     """The last `positions` of each window, in batches that are the same for every lens and layer.
 
@@ -95,10 +110,14 @@ class TrainingSamples:
     def __getitem__(self, step: int) -> Samples:
         shard, part = divmod(step % len(self), self._parts)
         if shard not in self._kept and shard not in self._latest:
-            self._latest = {shard: (found := self._shard(shard))}
+            found = self._shard(shard)
             self._bytes += sum(each.nbytes for each in found)
             if self._bytes <= CACHE_BYTES:
                 self._kept[shard] = found
+            elif self._bytes <= CACHE_BYTES + DISK_BYTES and self.engine.device.type == "cpu":
+                self._kept[shard] = _on_disk(found)
+            else:
+                self._latest = {shard: found}
         return (self._kept.get(shard) or self._latest[shard])[part]
 
     def first(self, count: int) -> Iterator[Samples]:

@@ -87,8 +87,9 @@ def test_samples_are_every_position_but_the_first_whether_or_not_they_are_kept(e
         (engine.weights.embed[tokens] + engine.weights.pos_embed[1:25]).flatten(0, 1).bfloat16().float()
     )
     assert sorted(kept.tolist()) == sorted(expected.tolist())
-    monkeypatch.setattr(samples, "CACHE_BYTES", 0)
-    assert torch.equal(streams(), kept)
+    for limit in ("CACHE_BYTES", "DISK_BYTES"):
+        monkeypatch.setattr(samples, limit, 0)
+        assert torch.equal(streams(), kept)
 
 
 def test_a_regression_recovers_an_affine_map_and_its_basis_starts_at_the_strongest_direction():
