@@ -309,7 +309,7 @@ def reproduce(
         str,
         Argument(
             help="table1, optimizer, circuits[/TASK[/CURVE]], tracing[/samples], lenses[/samples] "
-            "or elicitation."
+            "or elicitation[/samples]."
         ),
     ],
     model: Annotated[
