@@ -21,9 +21,8 @@ def effects_explorer(effects: Tables) -> Frame:
         "Window": table["window"].map(lambda size: f"{size} layer{'s' * (size > 1)}"),
     }
     title, label = "Causal tracing, panel by panel", "Lost probability that returns (AIE)"
-    return _curves(
-        title, label, menus, table.rename(columns={"method": "line", "aie": "value"}), TRACERS, True
-    )
+    table = table.rename(columns={"method": "line", "aie": "value"})
+    return _curves(title, label, menus, table, TRACERS, True, "Layer at the centre of the window")
 
 
 def kl_explorer(kl: Tables) -> Frame:
@@ -66,6 +65,7 @@ def _curves(
     table: pd.DataFrame,
     lines: Mapping[str, Style],
     percent: bool = False,
+    axis: str = "Layer",
 ) -> Frame:
     """`table` has the columns line, layer, value, low and high. A line at layer −1 is drawn across."""
     numbers = ["layer", "value", "low", "high"]
@@ -80,6 +80,5 @@ def _curves(
         for choices, panel in table.groupby([menu.astype(str) for menu in menus.values()], sort=False)
     ]
     looks = {name: {"label": style.label, "color": style.color} for name, style in lines.items()}
-    return explorer(
-        "curves", title, 460, menus=list(menus), panels=panels, looks=looks, quantity=label, shares=percent
-    )
+    labels = {"menus": list(menus), "quantity": label, "axisName": axis}
+    return explorer("curves", title, 460, panels=panels, looks=looks, shares=percent, **labels)

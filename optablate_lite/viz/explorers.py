@@ -121,4 +121,6 @@ def toy_explorer(
 def attention_frame(html: str, title: str = "Attention patterns", height: int = 520) -> Frame:
     """The `local_src` of a circuitsvis figure, kept apart from the page and on white in any theme."""
     style = "body { margin: 0; padding: 0 12px; font: 14px system-ui; color: black; background: white }"
+    # Some of the colours behind the heads' white names are too pale.
+    style += ":is(h2, h4)[style*=background] { background: #222832 !important }"
     return Frame(title, height, f"<style>{style}</style>{html}")

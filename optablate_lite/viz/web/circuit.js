@@ -75,7 +75,7 @@ function drawCurves() {
     const [low, high] = [Math.log10(Math.min(...values) / 1.2), Math.log10(Math.max(...values) * 1.2)];
     const at = (value) => from + ((to - from) * (Math.max(Math.log10(Math.max(value, 0)), low) - low)) / (high - low);
     const decades = Array.from({ length: 14 }, (_, power) => 10 ** (power - 8));
-    const ticks = decades.flatMap((decade) => (high - low > 2.5 ? [1] : [1, 2, 5]).map((times) => times * decade));
+    const ticks = decades.flatMap((decade) => (high - low > 2.5 ? [1] : high - low > 1 ? [1, 2, 5] : [1, 1.5, 2, 2.5, 3, 5, 7]).map((times) => times * decade));
     return [at, ticks.filter((tick) => low <= Math.log10(tick) && Math.log10(tick) <= high)];
   };
   const [[x, across], [y, up]] = [axis("edges", 42, 292), axis("gap", 184, 20)];
@@ -110,11 +110,11 @@ function drawCurves() {
 }
 
 function showPoint() {
-  const { circuit, edges, gap, margin } = point();
+  const { circuit, search, edges, gap, margin } = point();
   const nodes = [...new Set(edgesOf(circuit).flatMap(({ from, to }) => [from, to]))];
   const used = nodes.filter((node) => node.includes(".h"));
   const known = Object.keys(task().roles);
-  const overlap = known.length ? `, and ${used.filter((head) => known.includes(head)).length} of the ${known.length} hand-found ones` : "";
+  const overlap = known.length && search !== "manual" ? `, and ${used.filter((head) => known.includes(head)).length} of the ${known.length} hand-found ones` : "";
   $("facts").replaceChildren(
     el("b", {}, `Gap ${number(gap)} ± ${Number(margin.toPrecision(2))} nats`),
     ` (95% interval) with ${edges} edges. It uses ${used.length} heads${overlap}.`,

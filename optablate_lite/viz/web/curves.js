@@ -1,5 +1,5 @@
 // A panel has a choice for each menu, and lines of [layer, value, low, high]. Layer -1 marks a level.
-const { menus, panels, looks, quantity, shares } = DATA;
+const { menus, panels, looks, quantity, axisName, shares } = DATA;
 const written = (value) => (shares ? `${(100 * value).toFixed(1)}%` : number(value));
 const color = (name) => inTheme(looks[name].color);
 let lines, layers;
@@ -45,7 +45,7 @@ function draw() {
     layers.length ? svg("path", { d: `M${x(chosen)} 22V234`, class: "grid", "stroke-width": 2 }) : "",
     ...drawn,
     label(0, 11, quantity, "start"),
-    label(220, 266, layers.length ? "Layer" : "Nothing was measured here"),
+    label(220, 266, layers.length ? axisName : "Nothing was measured here"),
   );
   $("chart").onclick = ({ offsetX }) => {
     const away = layers.map((layer) => Math.abs(x(layer) - (400 * offsetX) / $("chart").clientWidth));

@@ -11,7 +11,7 @@ function drawGrid() {
   buttons = rows.map(([layer, along], i) =>
     along.map(([kl, [best]], j) => {
       const place = Math.sqrt(Math.max(kl, 0) / MOST);
-      const style = `background: rgb(${shade(place)}); color: ${place > 0.55 ? "#fff" : "#111"}`;
+      const style = `background: rgb(${shade(place)}); color: ${place > 0.6 ? "#fff" : "#111"}`;
       const title = `${layer === "Model" ? "The model" : `Layer ${layer}`}, after ${shown(tokens[j])}: ${shown(best)}`;
       return el("button", { style, title, ariaLabel: title, onclick: () => select(i, j) }, shown(best));
     }),
