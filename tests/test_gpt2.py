@@ -117,3 +117,13 @@ def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
     ours = torch.tensor(list(map(_gap_within(problem, prompts, circuit), trials)))
     exact = torch.stack([evaluator.gaps(prompts, trial, counterfactual).mean() for trial in trials])
     torch.testing.assert_close(ours - ours[0], exact - exact[0], rtol=0.005, atol=0)
+
+
+def test_a_stored_circuit_and_its_constants_give_the_stored_gaps(gpt2, engine):
+    stored, evaluator = oa.load_run(STORED / "circuits" / "greater_than"), Evaluator(Network(engine))
+    graph, by_source = evaluator.network.graph, stored.constants("ugs-optimal-100")
+    constants = torch.cat([torch.tensor(by_source[source]) for source in graph.sources], dim=1)
+    gaps = evaluator.gaps(
+        oa.greater_than(gpt2).test[:3], graph.parse(stored.edges("ugs-optimal-100")), constants
+    )
+    assert gaps.numpy() == pytest.approx(stored.losses("ugs-optimal-100")[:3], rel=0.005)
