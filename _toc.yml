@@ -11,6 +11,7 @@ parts:
     chapters:
       - file: book/05_edges
       - file: book/06_gradient_sampling
+      - file: book/07_circuit_curves
   - caption: Facts
     chapters:
       - file: book/08_causal_tracing
@@ -18,6 +19,7 @@ parts:
     chapters:
       - file: book/09_lenses
       - file: book/10_faithfulness
+      - file: book/11_elicitation
   - caption: On your own
     chapters:
       - file: book/12_your_model

@@ -108,6 +108,19 @@ def test_the_readme_quotes_the_stored_table(table1):
         assert row.replace("1.000", "1").replace("100.0%", "100%") in readme
 
 
+@pytest.mark.parametrize("ablation", ["cf", "optimal"])
+def test_the_readme_quotes_the_stored_circuits(ablation):
+    stored, data = oa.load_run(STORED / "circuits" / "ioi"), STORED.parent
+    paper = (
+        pd.read_csv(data / "paper" / "circuits.csv").set_index(["task", "search", "ablation", "edges"]).gap
+    )
+    cells = [
+        f"{stored.losses(f'ugs-{ablation}-{n}').mean():.3f}, {paper['ioi', 'ugs', ablation, n]}"
+        for n in (250, 500, 1000)
+    ]
+    assert " | ".join(cells) in (data.parent / "README.md").read_text()
+
+
 def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
     evaluator, prompts = Evaluator(Network(engine)), task.train[:3]
     graph, problem = evaluator.network.graph, Problem(evaluator, evaluator, counterfactual, prompts, 3, [], 0)
