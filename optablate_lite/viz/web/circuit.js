@@ -4,6 +4,7 @@ const PORTS = { q: ["query", "#8A5CD0"], k: ["key", "#B8860B"], v: ["value", "#1
 const [STEP, RISE, LEFT] = [26, 34, 44];
 const task = () => tasks[$("task").value];
 const point = () => task().points[$("point").value];
+const swatch = (name, color) => el("span", { className: "port" }, el("i", { className: "swatch", style: `background: ${color}` }), name);
 
 // The input is at the bottom and the logits at the top. An MLP stands above its layer's heads, to their right.
 function place(node) {
@@ -75,7 +76,7 @@ function drawCurves() {
     const [low, high] = [Math.log10(Math.min(...values) / 1.2), Math.log10(Math.max(...values) * 1.2)];
     const at = (value) => from + ((to - from) * (Math.max(Math.log10(Math.max(value, 0)), low) - low)) / (high - low);
     const decades = Array.from({ length: 14 }, (_, power) => 10 ** (power - 8));
-    const ticks = decades.flatMap((decade) => (high - low > 2.5 ? [1] : high - low > 1 ? [1, 2, 5] : [1, 1.5, 2, 2.5, 3, 5, 7]).map((times) => times * decade));
+    const ticks = decades.flatMap((decade) => (high - low > 2.5 ? [1] : high - low > 1 ? [1, 2, 5] : [1, 1.5, 2.5, 3.5, 5, 7]).map((times) => times * decade));
     return [at, ticks.filter((tick) => low <= Math.log10(tick) && Math.log10(tick) <= high)];
   };
   const [[x, across], [y, up]] = [axis("edges", 42, 292), axis("gap", 184, 20)];
@@ -106,6 +107,7 @@ function drawCurves() {
     label(167, 215, points.some(({ search }) => search === "manual") ? "Edges (◆ is the hand-found circuit)" : "Edges"),
     ...lines,
     ...marks,
+    label(292, 11, `Ringed: ${searches[point().search]}`, "end"),
   );
 }
 
@@ -139,16 +141,18 @@ function showAblation(index) {
 function showTask() {
   $("rings").hidden = !Object.keys(task().roles).length;
   offer("ablation", task().ablations.map((ablation) => [ablation, styles[ablation].label]));
+  $("colors").replaceChildren(...task().ablations.map((ablation) => swatch(styles[ablation].label, styles[ablation].color)));
   showAblation();
 }
 
-$("ports").append(
-  "Edges into a ",
-  ...Object.values(PORTS).map(([name, color]) => el("span", { className: "port" }, el("i", { className: "swatch", style: `background: ${color}` }), name)),
-);
+$("ports").append("Edges into a ", ...Object.values(PORTS).map(([name, color]) => swatch(name, color)));
 offer("task", Object.keys(tasks).map((name) => [name, name]));
 $("task").onchange = showTask;
 $("ablation").onchange = () => showAblation();
 $("point").onchange = showPoint;
 $("node").onchange = drawCircuit;
 showTask();
+// It opens on the ablation that has the most circuits.
+const count = (name) => task().points.filter(({ ablation }) => ablation === name).length;
+$("ablation").value = task().ablations.reduce((most, name) => (count(name) > count(most) ? name : most));
+showAblation();
