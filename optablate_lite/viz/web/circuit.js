@@ -107,7 +107,7 @@ function drawCurves() {
     label(167, 215, points.some(({ search }) => search === "manual") ? "Edges (◆ is the hand-found circuit)" : "Edges"),
     ...lines,
     ...marks,
-    label(292, 11, `Ringed: ${searches[point().search]}`, "end"),
+    label(292, 11, `Chosen: ${searches[point().search]}`, "end"),
   );
 }
 
