@@ -187,13 +187,14 @@ def test_the_inputs_integrated_gradients_add_up_to_the_whole_gap(one_layer):
 
 
 def test_the_price_steers_the_expected_size_to_each_one_asked_for(model, engine):
+    """The sizes are so close that the limit on the pace never holds the search back."""
     problem, state, sizes = problem_of(engine, oa.ioi(model).train[:60]), Checkpoint(), []
     state.reached = lambda share: sizes.append(float(state["logits"].sigmoid().sum()))
     ranking, schedule = eap_ig(problem, 15, Checkpoint())[1], GateSchedule(60, 60, prompts=5, first_times=2)
-    found = search_gates(problem, UniformGates(2), ranking, NO_SPREAD, [40, 60], schedule, state)
-    assert [sizes[119], sizes[179]] == pytest.approx([60, 40], rel=0.05)
-    assert found.tensors["curve"][:, :2].tolist() == [[60, 120 * 5], [40, 180 * 5]]
-    assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (40, 60))
+    found = search_gates(problem, UniformGates(2), ranking, NO_SPREAD, [50, 60], schedule, state)
+    assert [sizes[119], sizes[179]] == pytest.approx([60, 50], rel=0.02)
+    assert found.tensors["curve"][:, :2].tolist() == [[60, 120 * 5], [50, 180 * 5]]
+    assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (50, 60))
 
 
 def test_only_the_constants_learn_while_they_warm_up(planted):

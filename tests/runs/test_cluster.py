@@ -6,7 +6,8 @@ import sys
 
 import pandas as pd
 import pytest
-from distributed import LocalCluster
+import torch
+from distributed import Client, LocalCluster
 
 import optablate_lite as oa
 from optablate_lite.runs.units import Output
@@ -15,9 +16,14 @@ from optablate_lite.tasks.ioi import WORDS
 
 @pytest.fixture(scope="module")
 def cluster():
+    """While it stands, we use as many threads as a worker: they set the rounding, which a fit magnifies."""
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
     with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **options) as cluster:
+        with Client(cluster, set_as_default=False) as client:
+            ours, theirs = torch.get_num_threads(), client.submit(lambda: torch.get_num_threads()).result()
+        torch.set_num_threads(theirs)
         yield cluster
+    torch.set_num_threads(ours)
 
 
 def assert_alike(there, here):
