@@ -17,6 +17,13 @@ def standard_error(values: ArrayLike) -> float:
     return float(sample.std(ddof=1) / np.sqrt(sample.size))
 
 
+def margin(stderr: Any, n: Any) -> Any:
+    """Half the width of a 95% interval, by Student's t for `n` independent samples."""
+    from scipy.special import stdtrit  # Slow to import, and most commands never need it.
+
+    return stderr * stdtrit(n - 1, 0.975)
+
+
 def ratio_of_means(top: ArrayLike, bottom: ArrayLike) -> tuple[float, float]:
     """The ratio of paired samples' means, and its standard error by the delta method. NaN if it has none."""
     a, b = (np.asarray(side, dtype=np.float64) for side in (top, bottom))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from optablate_lite.stats import bootstrap, rank_correlation, ratio_of_means, standard_error
+from optablate_lite.stats import bootstrap, margin, rank_correlation, ratio_of_means, standard_error
 
 
 @pytest.fixture
@@ -14,6 +14,13 @@ def test_standard_error_matches_a_closed_form_and_scipy(rng):
     assert standard_error([1, 5]) == pytest.approx(2)
     values = rng.exponential(size=37)
     assert standard_error(values) == pytest.approx(stats.sem(values))
+
+
+@pytest.mark.parametrize("n", [2, 5, 100])
+def test_margins_cover_the_mean_95_times_in_100_however_few_the_samples(rng, n):
+    samples = rng.normal(size=(4000, n))
+    covered = abs(samples.mean(1)) < margin(stats.sem(samples, axis=1), n)
+    assert covered.mean() == pytest.approx(0.95, abs=0.015)
 
 
 @pytest.mark.filterwarnings("error")

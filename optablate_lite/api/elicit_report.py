@@ -7,14 +7,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from optablate_lite.runs.files import Arrays
-from optablate_lite.stats import Floats
+from optablate_lite.stats import Floats, margin
 from optablate_lite.tasks.few_shot import CONDITIONS
 
 Reader = tuple[str, int]  # a lens and a layer; the first is the model
-_DRAWS = 300
+Indices = NDArray[np.int64]
+_SPLITS, _DRAWS = 50, 6  # ways to halve the prefixes, and redraws within each
 
 
-def calibrated_accuracy(scores: Floats, labels: NDArray[np.int64]) -> Floats:
+def calibrated_accuracy(scores: Floats, labels: Indices) -> Floats:
     """From `[..., query, label]`: how often the right label scores above its own (k − 1)/k quantile.
 
     A tie counts 1/k, so a reader that ignores the query scores chance.
@@ -27,26 +28,27 @@ def calibrated_accuracy(scores: Floats, labels: NDArray[np.int64]) -> Floats:
 def report(
     names: Sequence[str], readers: Sequence[Reader], arrays: Arrays, seed: int
 ) -> dict[str, pd.DataFrame]:
-    """Intervals are from redrawing prefixes. Several data sets get rows for their `average` too."""
+    """Several data sets get rows for their `average` too."""
     lenses, accuracy, boosts = np.array([lens for lens, _ in readers]), [], []
     for demos in CONDITIONS:
+        labels = {name: arrays[f"{name}/labels"] for name in names}
         found = {
-            name: _draws(arrays[f"{name}/{demos}"], arrays[f"{name}/labels"], lenses, seed + i)
+            name: _estimates(arrays[f"{name}/{demos}"], labels[name], lenses, seed + i)
             for i, name in enumerate(names)
         }
-        counts = {name: arrays[f"{name}/labels"].size for name in names}
+        sizes = {name: np.array([len(x), x.size]) for name, x in labels.items()}
         if len(names) > 1:
-            found["average"], counts["average"] = (
-                pd.concat(found.values()).groupby(level=0).mean(),
-                sum(counts.values()),
-            )
-        for name, draws in found.items():
-            ends = np.percentile(draws[1:], [2.5, 97.5], axis=0)
-            rows = list(zip(draws.columns, draws.iloc[0], *ends, strict=True))
+            found["average"] = pd.concat(found.values()).groupby(level=0).mean()
+            sizes["average"] = np.sum(list(sizes.values()), axis=0)
+        for name, table in found.items():
+            (prefixes, n), value = sizes[name], table.iloc[0]
+            half = margin(table[1:].std(), prefixes)
+            rows = list(zip(value.index, value, value - half, value + half, strict=True))
             accuracy += [
-                (name, demos, *r, *row[1:], counts[name]) for r, row in zip(readers, rows, strict=False)
+                (name, demos, *reader, *np.clip(row[1:], 0, 1), n)
+                for reader, row in zip(readers, rows, strict=False)
             ]
-            boosts += [(name, demos, *key.split("/"), *rest) for key, *rest in rows[len(readers) :]]
+            boosts += [(name, demos, *key, *rest) for key, *rest in rows[len(readers) :]]
     return {
         "accuracy": pd.DataFrame(
             accuracy, columns=["dataset", "demos", "lens", "layer", "accuracy", "low", "high", "n"]
@@ -57,23 +59,34 @@ def report(
     }
 
 
-def _draws(scores: Floats, labels: NDArray[np.int64], lenses: NDArray[np.str_], seed: int) -> pd.DataFrame:
-    """Each reader's accuracy and then each boost: first on the prefixes as they are, then on redrawn ones."""
-    rng, halves, rows = np.random.default_rng(seed), np.array_split(np.arange(len(labels)), 2), []
+def _estimates(scores: Floats, labels: Indices, lenses: NDArray[np.str_], seed: int) -> pd.DataFrame:
+    """A row of each reader's accuracy and each boost, and then rows of how far redrawn prefixes move them.
 
-    def accuracy(prefixes: NDArray[np.int64]) -> Floats:
+    Only the moves' spread is of use. Their centre is off: with repeated prefixes, calibration flatters a
+    reader more, and a layer is picked less well.
+    """
+    rng = np.random.default_rng(seed)
+
+    def accuracy(prefixes: Indices) -> Floats:
         return calibrated_accuracy(
             scores[:, prefixes].reshape(len(scores), -1, scores.shape[-1]), labels[prefixes].flatten()
         )
 
-    for parts in [halves, *([rng.choice(half, len(half)) for half in halves] for _ in range(_DRAWS))]:
-        whole, (one, other) = accuracy(np.concatenate(parts)), map(accuracy, parts)
-        row = dict(zip(map(str, range(len(whole))), whole, strict=True))
+    def measures(halves: Sequence[Indices]) -> dict[object, float]:
+        whole, (one, other) = accuracy(np.concatenate(halves)), map(accuracy, halves)
+        row = dict[object, float](enumerate(whole))
         for picked_on, pairs in (("same", [(whole, whole)]), ("others", [(one, other), (other, one)])):
             for lens in dict.fromkeys(lenses[1:]):
                 own = lenses == lens
-                row[f"{lens}/{picked_on}"] = np.mean([to[own][on[own].argmax()] - to[0] for on, to in pairs])
+                row[lens, picked_on] = np.mean([to[own][on[own].argmax()] - to[0] for on, to in pairs])
             if {"oca", "tuned"} <= set(lenses):
-                row[f"oca - tuned/{picked_on}"] = row[f"oca/{picked_on}"] - row[f"tuned/{picked_on}"]
-        rows.append(row)
-    return pd.DataFrame(rows)
+                row["oca - tuned", picked_on] = row["oca", picked_on] - row["tuned", picked_on]
+        return row
+
+    splits = [np.array_split(rng.permutation(len(labels)), 2) for _ in range(_SPLITS)]
+    found = pd.DataFrame(map(measures, splits))
+    moves = [
+        pd.DataFrame(measures([rng.choice(half, len(half)) for half in halves]) for halves in splits) - found
+        for _ in range(_DRAWS)
+    ]
+    return pd.concat([found.mean().to_frame().T, *moves], ignore_index=True)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from scipy.stats import norm
 
 import optablate_lite as oa
 from optablate_lite.api.elicit_report import calibrated_accuracy, report
@@ -33,19 +34,32 @@ def test_calibrated_accuracy_of_three_classes_by_hand():
     assert calibrated_accuracy(scores, np.arange(3)) == pytest.approx((1 + 1 + 1 / 3) / 3)
 
 
+def tables_of(skills, sets, prefixes=20):
+    """Readers of two classes whose skill differs from prefix to prefix. The first is the model."""
+    rng, labels, arrays = np.random.default_rng(0), np.tile([0, 1], (prefixes, 5)), {}
+    for name in (names := list(map(str, range(sets)))):
+        arrays[f"{name}/labels"] = labels
+        for demos in ("correct", "permuted"):
+            skill = np.array(skills)[:, None, None] + 0.3 * rng.normal(size=(len(skills), prefixes, 1))
+            lean = skill * (2 * labels - 1) + rng.normal(size=(len(skills), *labels.shape))
+            arrays[f"{name}/{demos}"] = np.stack([-lean, lean], axis=-1)
+    return report(names, [("model", 9), *(("oca", i) for i in range(len(skills) - 1))], arrays, 0)
+
+
 def test_a_layer_that_is_best_only_by_luck_gives_no_boost_on_other_prompts():
-    labels, right = np.tile([0, 1], (4, 1)), np.tile(np.eye(2), (4, 1, 1))
-    lucky = np.concatenate([right[:2], 0 * right[2:] + 0.5])
-    scores = np.stack([0 * right, lucky, lucky[::-1], right])
-    arrays = {
-        f"{name}/{key}": x
-        for name in "ab"
-        for key, x in {"labels": labels, "correct": scores, "permuted": scores}.items()
-    }
-    tables = report(["a", "b"], [("model", 3), ("tuned", 0), ("tuned", 1), ("oca", 1)], arrays, 0)
-    boosts = tables["boosts"].query("dataset == 'average' and demos == 'correct'")
-    assert boosts.boost.tolist() == [0.25, 0.5, 0.25, 0, 0.5, 0.5]
-    assert tables["accuracy"].accuracy[:4].tolist() == [0.5, 0.75, 0.75, 1]
+    boosts = tables_of([0] * 7, 5)["boosts"].set_index("picked_on").query("dataset == 'average'")
+    assert boosts.boost["same"].mean() > 0.04
+    assert abs(boosts.boost["others"].mean()) < 0.02
+    assert (boosts.low["others"] < 0).all()
+    assert (boosts.high["others"] > 0).all()
+
+
+def test_intervals_hold_the_true_accuracy_and_the_true_boost():
+    tables, true = tables_of([0, 0, 1], 10), norm.cdf(1 / np.hypot(1, 0.3))
+    accuracy, boosts = tables["accuracy"].query("layer == 1"), tables["boosts"].query("picked_on == 'others'")
+    for table, value in ((accuracy, true), (boosts, true - 0.5)):
+        assert ((table.low < value) & (value < table.high)).mean() > 0.85
+        assert (table.high - table.low).max() < 0.3
 
 
 def test_a_shared_prefix_gives_what_whole_prompts_do(any_model, documents, small_budget, tmp_path):
