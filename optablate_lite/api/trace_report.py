@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from optablate_lite.runs.files import Arrays
-from optablate_lite.stats import Floats, ratio_of_means
+from optablate_lite.stats import Floats, margin, ratio_of_means
 from optablate_lite.tasks.facts import Fact
 
 CONTROLS = ("inert", "everything")
@@ -42,12 +42,12 @@ def report(
     facts = pd.DataFrame(rows, columns=["row", "subject", "split"])
     facts["subject"] = facts.subject.factorize()[0]
     facts.loc[facts.split == "test", "p_clean"] = np.array(p_clean)
-    clean = float(np.mean(p_clean))
+    clean, subjects = float(np.mean(p_clean)), len({fact.name for fact in splits["test"]})
 
     def effect(method: str, name: str) -> dict[str, float]:
         restored, corrupted = losses[f"{method}/{name}"], losses[f"{method}/nothing"]
         left, error = ratio_of_means(by_subject(facts, restored), by_subject(facts, corrupted))
-        aie, low, high = (1 - left + 1.96 * error * np.array([0, -1, 1])).clip(0, 1)
+        aie, low, high = (1 - left + margin(error, subjects) * np.array([0, -1, 1])).clip(0, 1)
         shown = {"aie": aie, "low": low, "high": high, "n": len(restored), "p_clean": clean}
         return shown | {"p_corrupted": clean - corrupted.mean(), "p_restored": clean - restored.mean()}
 

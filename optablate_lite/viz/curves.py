@@ -6,6 +6,7 @@ import pandas as pd
 
 from optablate_lite.viz.effects import POSITIONS, SITES
 from optablate_lite.viz.explorers import Frame, explorer
+from optablate_lite.viz.figure import margins
 from optablate_lite.viz.lenses import INTERVENTIONS, METRICS
 from optablate_lite.viz.style import DEMOS, INK, LENSES, TRACERS, Style
 
@@ -27,7 +28,7 @@ def effects_explorer(effects: Tables) -> Frame:
 
 def kl_explorer(kl: Tables) -> Frame:
     table = _stacked(kl).rename(columns={"lens": "line", "kl": "value"})
-    margin = 1.96 * table["stderr"].fillna(0)
+    margin = margins(table)
     table = table.assign(low=table["value"] - margin, high=table["value"] + margin)
     return _curves(
         "Lenses, layer by layer", "KL(model ‖ lens) in nats", {"Model": table["model"]}, table, LENSES

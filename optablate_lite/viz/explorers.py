@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from optablate_lite.viz.figure import margins
 from optablate_lite.viz.style import SEARCHES, STYLES, in_order
 
 
@@ -53,8 +54,8 @@ def explorer(name: str, title: str, height: int, **data: object) -> Frame:
 def head_explorer(gaps: pd.DataFrame, unit: str = "nats") -> Frame:
     """A layer × head map of `gaps`, in which each gap splits into deletion and spoofing."""
     cells: dict[str, dict[str, list[float]]] = {}
-    for row in gaps.fillna({"stderr": 0}).to_dict("records"):
-        cells.setdefault(row["component"], {})[row["method"]] = [row["gap"], 1.96 * row["stderr"]]
+    for row in gaps.assign(margin=margins(gaps)).to_dict("records"):
+        cells.setdefault(row["component"], {})[row["method"]] = [row["gap"], row["margin"]]
     title = "Loss gaps by layer and head"
     return explorer("heads", title, 620, cells=cells, methods=in_order(gaps["method"]), unit=unit)
 
@@ -72,7 +73,7 @@ def circuit_explorer(
     """
     tasks = {}
     for task, table in frontiers.items():
-        rows = table.sort_values("edges").assign(margin=1.96 * table["stderr"].fillna(0))
+        rows = table.sort_values("edges").assign(margin=margins)
         tasks[task] = {
             "ablations": in_order(table["ablation"]),
             "points": rows[["search", "ablation", "edges", "gap", "margin", "circuit"]].to_dict("records"),

@@ -4,12 +4,14 @@ from base64 import b64encode
 from html import escape
 from io import BytesIO
 
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
+from optablate_lite.stats import margin
 from optablate_lite.viz.style import GREY, PALE, Style
 
 WIDTH = 6.6  # inches: as wide as the book's column, and still legible on a phone
@@ -81,3 +83,9 @@ def show(figure: Figure, *, alt: str, caption: str) -> None:
     from IPython import display
 
     display.publish_display_data({"text/html": captioned(figure, alt, caption), "text/plain": alt})
+
+
+def margins(table: pd.DataFrame) -> pd.Series:
+    """Half the width of each row's 95% interval. With no column `n`, the samples are taken to be many."""
+    found: pd.Series = margin(table["stderr"], table.get("n", 10**6)).fillna(0)
+    return found

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from optablate_lite.viz.figure import panels, plain_ticks
+from optablate_lite.viz.figure import margins, panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, SEARCHES, STYLES, in_order
 
 
@@ -19,7 +19,7 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> 
     figure, (ax,) = panels(4.2)
     for _, curve in frontier.sort_values("edges").groupby(["search", "ablation", "seed"], dropna=False):
         look = _look(frontier, *curve[["search", "ablation"]].iloc[0])
-        ax.errorbar(curve["edges"], curve["gap"], 1.96 * curve["stderr"], **look)
+        ax.errorbar(curve["edges"], curve["gap"], margins(curve), **look)
     keys = _keys(frontier, "gap")
     if paper is not None:
         for row in paper.to_dict("records"):

@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
-from optablate_lite.viz.figure import WIDTH, label_rows, panels, plain_ticks
+from optablate_lite.viz.figure import WIDTH, label_rows, margins, panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, PALE, STYLES, in_order
 
 
@@ -23,7 +23,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
     """The `top` components by optimal gap (without one, by mean gap over methods), with 95% intervals."""
     table = by_method(gaps)
     table = table.loc[table.get("optimal", table.mean(axis=1)).abs().nlargest(top).index]
-    margins = 1.96 * by_method(gaps, "stderr").loc[table.index]
+    errors = by_method(gaps.assign(margin=margins), "margin").loc[table.index]
     figure, (ax,) = panels(1.2 + len(table) * (0.16 + 0.04 * table.shape[1]))
     for i, method in enumerate(table.columns):
         style = STYLES[method]
@@ -31,7 +31,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
         ax.errorbar(
             table[method],
             rows,
-            xerr=margins[method],
+            xerr=errors[method],
             fmt=style.marker,
             ms=4,
             c=style.color,
@@ -42,7 +42,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
     sizes = table[table != 0].abs().stack().dropna().to_numpy()
     if table.min().min() > 0:
         ax.set_xscale("log")
-        low, high = ax.set_xlim(sizes.min() / 2, (table + margins.fillna(0)).max().max() * 2)
+        low, high = ax.set_xlim(sizes.min() / 2, (table + errors.fillna(0)).max().max() * 2)
         plain_ticks(ax.xaxis, high / low)
     elif sizes.size:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(max(sizes.min(), sizes.max() / 1e3))))

@@ -3,7 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from optablate_lite.viz.figure import band, panels, plain_ticks
+from optablate_lite.viz.figure import band, margins, panels, plain_ticks
 from optablate_lite.viz.style import GREY, LENSES
 
 INTERVENTIONS = {
@@ -20,7 +20,7 @@ def plot_lenses(kl: pd.DataFrame, paper: pd.DataFrame | None = None) -> Figure:
     """Both tables have the columns lens, layer and kl; the first also stderr."""
     figure, (ax,) = panels(4.4)
     for lens, curve in kl.groupby("lens", sort=False):
-        margin = 1.96 * curve["stderr"]
+        margin = margins(curve)
         band(ax, LENSES[str(lens)], curve["layer"], curve["kl"], curve["kl"] - margin, curve["kl"] + margin)
     if paper is not None:
         colors = [LENSES[lens].color for lens in paper["lens"]]

@@ -28,7 +28,7 @@ def result(trace):
 def test_an_effect_is_what_hooks_give_with_the_stored_vectors(result, model, task, facts_of, hooked_loss):
     rows = [("", *facts_of(model)[row]) for row in result.tables["facts"].query("split == 'test'").row]
     facts = sorted(encode_facts(task.encoder, rows, 0), key=lambda fact: fact.row)
-    row = result.table.query("method == 'oat'").sort_values("aie").iloc[-1]
+    row = result.table.query("method == 'oat' and aie < 0.99").sort_values("aie").iloc[-1]
     cell = row.site, row.position, row.window, row.layer
     lost = [
         [hooked_loss(model, f, torch.tensor(result.vector(name)).expand_as, *cell[:2], layers) for f in facts]

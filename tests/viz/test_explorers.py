@@ -17,7 +17,7 @@ def data_of(frame):
 def test_head_explorer_carries_each_gap_with_its_interval(gaps):
     data = data_of(viz.head_explorer(gaps[gaps["method"].isin(["optimal", "mean"])][::-1]))
     assert data["methods"] == ["mean", "optimal"]
-    assert np.allclose(data["cells"]["m0"]["mean"], [4, 1.96 * 0.4])
+    assert np.allclose(data["cells"]["m0"]["mean"], [4, 1.96593 * 0.4])
     assert [method for method, style in data["styles"].items() if not style["total"]] == ["cf"]
 
 

@@ -22,7 +22,7 @@ def test_plot_gaps_shows_the_largest_components_with_their_intervals(gaps):
     assert "logits" in ax.get_xlabel()
     dots, _, (intervals,) = next(bars for bars in ax.containers if bars.get_label() == "Mean")
     assert list(dots.get_xdata()) == pytest.approx([4, 0.4])
-    assert intervals.get_segments()[0][:, 0] == pytest.approx([4 - 1.96 * 0.4, 4 + 1.96 * 0.4])
+    assert intervals.get_segments()[0][:, 0] == pytest.approx([4 - 1.96593 * 0.4, 4 + 1.96593 * 0.4])
 
 
 @pytest.mark.parametrize("values", [[-0.5, 2.0], [0.0, 1e-3], [0.0, 0.0], [-1.0, -3.0], [1e-6, 10.0]])
