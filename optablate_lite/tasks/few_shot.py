@@ -92,7 +92,8 @@ def _draw(
     rng: random.Random, texts: Sequence[Sequence[str]], labels: Sequence[int]
 ) -> tuple[list[tuple[str, int]], list[str]]:
     """Demonstrations of uniformly drawn classes, and a query of each of `labels` that is not among them."""
-    pools = [rng.sample(own, min(len(own), DEMONSTRATIONS + len(labels))) for own in texts]
+    wanted = DEMONSTRATIONS + max(DEMONSTRATIONS, len(labels))
+    pools = [rng.sample(own, min(len(own), wanted)) for own in texts]
     # Each class's examples are parted between the two uses, and repeat only where there are too few.
     cuts = [min(DEMONSTRATIONS, len(pool) // 2) for pool in pools]
     classes = [rng.randrange(len(texts)) for _ in range(DEMONSTRATIONS)]

@@ -38,6 +38,12 @@ def test_false_labels_are_the_true_ones_shifted_by_balanced_offsets(encoder):
     assert Counter(label for group in groups for label in group.labels) == dict.fromkeys(range(3), 14)
 
 
+def test_no_demonstration_repeats_where_there_are_enough_even_with_one_query(encoder):
+    rows = [(f"{word} {i}", word) for word in WORDS[:2] for i in range(30)]
+    for group in draw_groups(encoder, read_examples(rows), 10, 1, 0):
+        assert len(dict(shown(encoder, group.prefixes[0]))) == 9
+
+
 def test_a_prompt_past_the_context_loses_its_first_demonstrations(encoder, task):
     whole, cut = (draw_groups(each, read_examples(ROWS), 2, 3, 0)[0] for each in (encoder, task.encoder))
     kept = shown(encoder, cut.prefixes[1])
