@@ -35,7 +35,7 @@ class LensJob(Job[Engine]):
 
     def __init__(self, model: Model, texts: Sequence[str], budget: LensBudget, seed: int) -> None:
         super().__init__("lens", model, checked_engine(model), budget, seed)
-        self.budget, self.documents = budget, encode_documents(Encoder(model), texts, self.seed)
+        self.budget, self.documents = budget, encode_documents(Encoder(model), texts)
         self.settings["data"] = describe_text(self.documents)
 
     def plan(self, steps: Sequence[str], layers: Mapping[str, Sequence[int]], given: Weights) -> None:

@@ -23,8 +23,11 @@ class Windows:
     documents: Sequence[int]
 
 
-def encode_documents(encoder: Encoder, texts: Iterable[str], seed: int) -> list[Document]:
-    """The distinct documents, shuffled. A text too short for a window is joined to the next by a line end."""
+def encode_documents(encoder: Encoder, texts: Iterable[str]) -> list[Document]:
+    """The distinct documents, shuffled. A text too short for a window is joined to the next by a line end.
+
+    No seed moves the order, so that a later job never tests on the documents that a fit trained on.
+    """
     if encoder.context <= WINDOW:
         raise ValueError(f"Lenses read {WINDOW + 1} tokens, and the model's context is {encoder.context}.")
     documents, short = set[Document](), ""
@@ -34,7 +37,7 @@ def encode_documents(encoder: Encoder, texts: Iterable[str], seed: int) -> list[
         starts = range(0, len(tokens) - WINDOW + 1, WINDOW)
         documents.add(tuple((encoder.bos, *tokens[start : start + WINDOW]) for start in starts))
         short = "" if starts else f"{short}{text}\n"
-    return sorted(documents - {()}, key=lambda document: stable_hash(seed, document))
+    return sorted(documents - {()}, key=lambda document: stable_hash(0, document))
 
 
 def in_turn(documents: Sequence[Document], seed: int, limit: int | None = None) -> Windows:

@@ -8,9 +8,10 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.ablation.losses import kl_divergence
+from optablate_lite.api.lens_job import LensJob
 from optablate_lite.formats import documents as corpus
 from optablate_lite.runs import budgets, units
-from optablate_lite.tasks.text import encode_documents, in_turn
+from optablate_lite.tasks.text import encode_documents, in_turn, split_documents
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def folder(model, documents, small_budget, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(task, documents):
-    return torch.tensor(in_turn(encode_documents(task.encoder, documents[:3], 0), 0).tokens)
+    return torch.tensor(in_turn(encode_documents(task.encoder, documents[:3]), 0).tokens)
 
 
 @pytest.fixture
@@ -32,6 +33,11 @@ def tuned_lens(model_folder, monkeypatch):
 
     monkeypatch.setattr(model_surgery, "_transformer_lens_available", False)
     return TunedLens, AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
+
+
+def test_no_seed_tests_on_documents_that_another_trains_on(model, documents, small_budget):
+    jobs = [LensJob(model, documents, budgets.LENSES[small_budget], seed) for seed in (0, 1)]
+    assert split_documents(jobs[0].documents) == split_documents(jobs[1].documents)
 
 
 def test_learning_beats_each_lenss_untrained_form_at_every_layer(model, documents, small_budget, monkeypatch):

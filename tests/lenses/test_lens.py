@@ -22,7 +22,7 @@ WHOLE = 10**6  # a shortlist of every token
 
 @pytest.fixture(scope="module")
 def windows(task, documents):
-    return in_turn(encode_documents(task.encoder, documents, 0), 0).tokens
+    return in_turn(encode_documents(task.encoder, documents), 0).tokens
 
 
 @pytest.fixture(scope="module")

@@ -5,22 +5,18 @@ from optablate_lite.tasks.text import encode_documents, in_turn, split_documents
 
 def test_windows_tile_a_document_after_exactly_one_bos(task, documents):
     tokens = task.encoder.tokenizer.encode(documents[0], add_special_tokens=False)
-    (windows,) = encode_documents(task.encoder, ["<|endoftext|>" + documents[0], documents[0]], 0)
+    (windows,) = encode_documents(task.encoder, ["<|endoftext|>" + documents[0], documents[0]])
     assert len(windows) == len(tokens) // 24
     assert windows[1] == (0, *tokens[24:48])
 
 
 def test_short_lines_are_joined_until_they_fill_a_window(task):
     lines = [prompt.text for prompt in task.train[:2]]
-    assert (
-        encode_documents(task.encoder, lines, 0)
-        == encode_documents(task.encoder, ["\n".join(lines)], 0)
-        != []
-    )
+    assert encode_documents(task.encoder, lines) == encode_documents(task.encoder, ["\n".join(lines)]) != []
 
 
 def test_splits_share_no_document_and_their_windows_come_from_many(task, documents):
-    splits = split_documents(encode_documents(task.encoder, documents * 2, 0))
+    splits = split_documents(encode_documents(task.encoder, documents * 2))
     assert [len(split) for split in splits.values()] == [10, 5, 35]
     assert len(set().union(*splits.values())) == 50
     assert in_turn(splits["test"], 0, 12).documents == [*range(10), 0, 1]
@@ -28,4 +24,4 @@ def test_splits_share_no_document_and_their_windows_come_from_many(task, documen
 
 def test_too_few_documents_are_refused(task, documents):
     with pytest.raises(ValueError, match=r"makes 4 distinct document.* It takes 5"):
-        split_documents(encode_documents(task.encoder, [*documents[:4], "short"], 0))
+        split_documents(encode_documents(task.encoder, [*documents[:4], "short"]))
