@@ -89,17 +89,18 @@ def _circuits(task: str, name: str, size: int, manual: float) -> list[Claim]:
 
 
 def _tracing(says: str, measure: str, name: str, side: str, paper: float) -> Claim:
-    runs = tuple(f"tracing/gpt2{size}" for size in ("-xl", "-large", "-medium", ""))
+    runs = tuple(f"tracing/{model}" for model in _MODELS)
     return Claim(says, measure, side, 0, paper, "†", runs, partial(measures.sharpness, name), "gpt2-xl")
 
 
 def _boost(says: str, measure: str, lens: str, demos: str, paper: float) -> Claim:
-    runs = tuple(f"elicitation/gpt2{size}" for size in ("-xl", "-large", ""))
+    runs = tuple(f"elicitation/{model}" for model in _MODELS)
     ours = partial(measures.boost, lens, demos)
     return Claim(says, measure, ">", 0, paper, "≈", runs, ours, "gpt2-xl", compares_lenses=lens != "oca")
 
 
-_LENSES = ("lenses/gpt2",)
+_MODELS = ("gpt2-xl", "gpt2-large", "gpt2-medium", "gpt2")  # a claim takes the first that has been run
+_LENSES = tuple(f"lenses/{model}" for model in reversed(_MODELS))
 _BOOSTS = "OCA's boost in accuracy − the tuned lens's, averaged over sets"
 CLAIMS = [
     _spoofing("zero", "zero ablation", 0.111),

@@ -9,10 +9,8 @@ from optablate_lite.engine.weights import Model
 from optablate_lite.formats.documents import SOURCE
 from optablate_lite.lenses.lens import LEARNED, LENSES
 from optablate_lite.runs.budgets import LensBudget
-from optablate_lite.runs.files import Results
-from optablate_lite.runs.runner import Runner
 
-# What the book stores of each model. Any other model gets every layer.
+# The layers of each model. Any other model gets every layer.
 LAYERS = {"gpt2": list(range(12)), "gpt2-medium": [1, 5, 10, 15, 20, 23]}
 _ELICITED = {"gpt2-large": [5, 10, 14, 17, 20, 22, 24, 26, 28, 30, 32, 34]}
 SAMPLE_LAYERS: dict[str, dict[str, Sequence[int]]] = {
@@ -20,22 +18,14 @@ SAMPLE_LAYERS: dict[str, dict[str, Sequence[int]]] = {
     "faithfulness": dict.fromkeys(LEARNED, (8,)),
 }
 _SOURCE = f"OpenWebText, as in {SOURCE}"
-_MAX_BYTES = 15_000_000  # of a tuned lens that is stored under `book`; GPT-2 small's just fits
 
 
-class Lenses(LensJob):
-    def __init__(self, model: Model, name: str, texts: Sequence[str], budget: LensBudget, seed: int) -> None:
-        super().__init__(model, texts, budget, seed)
-        layers = LAYERS.get(name, list(range(self.engine.n_layers)))
-        self.plan(["fit", "score", "faithfulness"], dict.fromkeys(LENSES, layers), {})
-        self.settings["data"]["source"] = _SOURCE
-
-    def work(self, runner: Runner) -> Results:
-        results = super().work(runner)
-        saved = results.arrays["lenses"]
-        if self.budget.name == "book" and self.engine.n_layers * 2 * self.engine.d_model**2 > _MAX_BYTES:
-            results.arrays["lenses"] = {key: x for key, x in saved.items() if not key.startswith("tuned")}
-        return results
+def lenses_job(model: Model, name: str, texts: Sequence[str], budget: LensBudget, seed: int) -> LensJob:
+    job = LensJob(model, texts, budget, seed)
+    layers = LAYERS.get(name, list(range(job.engine.n_layers)))
+    job.plan(["fit", "score", "faithfulness"], dict.fromkeys(LENSES, layers), {})
+    job.settings["data"]["source"] = _SOURCE
+    return job
 
 
 def lens_samples_job(

@@ -22,8 +22,8 @@ from optablate_lite.experiments.circuits import CURVES, curve_jobs
 from optablate_lite.experiments.lenses import (
     LAYERS,
     SAMPLE_LAYERS,
-    Lenses,
     lens_samples_job,
+    lenses_job,
     lenses_to_elicit,
 )
 from optablate_lite.experiments.optimizer import Optimizers
@@ -33,7 +33,7 @@ from optablate_lite.formats.documents import read_documents, web_text
 from optablate_lite.formats.examples import SETS, public_examples, read_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
-from optablate_lite.runs.files import MANIFEST, read_manifest, read_run
+from optablate_lite.runs.files import MANIFEST, read_manifest
 from optablate_lite.runs.parts import add_part
 from optablate_lite.runs.provenance import CHECKOUT
 
@@ -75,8 +75,8 @@ def _circuits(request: Request) -> Iterator[Result]:
             part = partial(
                 job.run, _label(job, f"{name}/{curve}"), progress=True, scheduler=request.scheduler
             )
-            add_part(folder, job.settings | shared, curve, part)
-        write_report(run := read_run(folder), folder)
+            run = add_part(folder, job.settings | shared, curve, part)
+        write_report(run, folder)
         yield CircuitResult(run)
 
 
@@ -103,7 +103,7 @@ def _lenses(request: Request) -> Iterator[Result]:
 
     def run(model: str) -> Result:
         name = Path(model).resolve().name
-        job = Lenses(load_model(model, request.device), name, texts, budget, request.seed)
+        job = lenses_job(load_model(model, request.device), name, texts, budget, request.seed)
         return run_lenses(job, _label(job, "lenses", name), request.out / name, True, request.scheduler)
 
     return map(run, request.models(list(LAYERS)))

@@ -18,7 +18,7 @@ from optablate_lite.tracing.restore import POSITIONS, SITES
 
 HEADLINE = ("attn", "last", 5)
 GRID = list(itertools.product(SITES, POSITIONS, (1, 5, 9)))
-# What the book stores of each model. Any other model gets the whole grid.
+# The panels of each model. Any other model gets the whole grid.
 PANELS: dict[str, list[Panel]] = {
     "gpt2": GRID,
     "gpt2-medium": [("attn", "last", 1), *(panel for panel in GRID if panel[2] == 5)],

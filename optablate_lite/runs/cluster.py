@@ -6,9 +6,9 @@ import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -18,7 +18,7 @@ import torch
 from distributed import Client, KilledWorker
 
 from optablate_lite.engine.weights import Model, Weights
-from optablate_lite.runs.units import Output, SavedCheckpoint, Unit, execute
+from optablate_lite.runs.units import Output, SavedCheckpoint, Unit
 
 # What a worker has unpacked: the latest weights, and the latest stage. A stage's units share its caches, so
 # a process runs one at a time.
@@ -45,9 +45,10 @@ class Cluster:
             return
         self._sent = self._sent or self._send(self._weights, {})
         stage = self._send(dict(units), self._left_out)
-        calls = {name: partial(_compute, self._sent, stage, name, self._device) for name in units}
+        submit = self._client.get_executor(pure=False).submit
+        names = {submit(_compute, self._sent, stage, name, self._device): name for name in units}
         try:
-            yield from execute(calls, self._client.get_executor(pure=False))
+            yield from ((names[future], future.result()) for future in as_completed(names))
         except KilledWorker as error:
             raise OSError("Several workers in turn died on one unit, perhaps for want of memory") from error
 

@@ -17,7 +17,7 @@ _WAIT = 60  # seconds, for another process to merge its part
 _PROVENANCE = ("git_commit", "versions", "hardware")
 
 
-def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], Run]) -> None:
+def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], Run]) -> Run:
     """Unless `folder` has the part, `run` it and merge it. `settings` are those that all parts share.
 
     Processes may add different parts to one folder at the same time.
@@ -30,15 +30,17 @@ def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], 
     own = folder / _PARTS / name
     part = None if held else run(own).manifest
     with claimed(folder, whole, _WAIT):
-        if part is not None:
+        if part is not None and name not in files.read_manifest(folder).get("parts", {}):
             for file in part["files"]:
                 _merge(own / file, folder / file)
             files.write_manifest(folder, _listing(files.read_manifest(folder), name, part))
         shutil.rmtree(own, ignore_errors=True)
+        merged = files.read_run(folder)
     with suppress(OSError):  # if other parts are under way
         own.parent.rmdir()
     if not own.parent.exists():
         (folder / LOCK).unlink(missing_ok=True)
+    return merged
 
 
 def _merge(new: Path, held: Path) -> None:

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,7 @@ from optablate_lite.engine.models import same_model
 from optablate_lite.runs import files
 from optablate_lite.runs.files import Manifest, Results, Run
 from optablate_lite.runs.provenance import provenance
-from optablate_lite.runs.units import (
-    Cost,
-    Elsewhere,
-    InlineExecutor,
-    Output,
-    SavedCheckpoint,
-    Tensors,
-    Unit,
-    execute,
-)
+from optablate_lite.runs.units import Cost, Elsewhere, Output, SavedCheckpoint, Tensors, Unit
 
 _UNITS, LOCK, _CHECKPOINT = "units", ".lock", ".checkpoint.safetensors"
 _LONGEST = 150
@@ -63,7 +53,7 @@ class Runner:
                 return Output(units[name](checkpoint), checkpoint.cost())
 
             missing = {name: unit for name, unit in units.items() if name not in done}
-            here = execute({name: partial(compute, name) for name in missing}, InlineExecutor())
+            here = ((name, compute(name)) for name in missing)
             for name, output in self.elsewhere(missing) if self.elsewhere else here:
                 done[name] = output
                 if path := paths[name]:

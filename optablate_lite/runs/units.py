@@ -3,11 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor, Future, as_completed
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import safetensors.torch
 import torch
@@ -79,23 +77,3 @@ class SavedCheckpoint(Checkpoint):
             Output(dict(self), self.cost()).save(self._path)
             after = time.monotonic()
             self._due = after + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (after - before))
-
-
-class InlineExecutor(Executor):
-    """Runs each call at once in this thread, so Ctrl-C stops it. PyTorch already uses every core."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_result(fn(*args, **kwargs))
-        return future
-
-
-def execute(calls: Mapping[str, partial[Output]], executor: Executor) -> Iterator[tuple[str, Output]]:
-    """Each call's name and output, as soon as it is known."""
-    pending: dict[Future[Output], str] = {}
-    for name, call in calls.items():
-        pending[executor.submit(call.func, *call.args)] = name
-        for future in [future for future in pending if future.done()]:
-            yield pending.pop(future), future.result()
-    for future in as_completed(pending):
-        yield pending[future], future.result()

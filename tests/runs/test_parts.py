@@ -51,6 +51,15 @@ def test_a_part_can_be_added_while_another_runs_and_none_runs_twice(tmp_path):
     check(tmp_path, ["fast", "slow"])
 
 
+def test_a_part_that_another_process_merged_first_is_left_as_it_is(tmp_path):
+    def run(own):
+        add(tmp_path, "both")
+        return files.Run({"files": ["frontier.csv"]}, files.Results({}, {}))
+
+    assert list(add_part(tmp_path, SETTINGS, "both", run).manifest["parts"]) == ["both"]
+    check(tmp_path, ["both"])
+
+
 def test_an_interrupted_merge_is_finished_without_repeating_rows_or_work(tmp_path, monkeypatch):
     add(tmp_path, "first")
     write = files.write_manifest
