@@ -4,44 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from optablate_lite.api.ablation import ablate
-    from optablate_lite.api.circuit_results import CircuitResult
-    from optablate_lite.api.circuits import find_circuit, score_circuit
-    from optablate_lite.api.elicit_results import ElicitResult
-    from optablate_lite.api.elicitation import elicit
-    from optablate_lite.api.lens_results import LensResult
-    from optablate_lite.api.lenses import fit_lens, lens_faithfulness, score_lens
-    from optablate_lite.api.loading import load_run
-    from optablate_lite.api.rescoring import score_constants
-    from optablate_lite.api.results import AblationResult
-    from optablate_lite.api.trace_results import TraceResult
-    from optablate_lite.api.tracing import trace
-    from optablate_lite.engine.models import load_model
-    from optablate_lite.tasks.greater_than import greater_than
-    from optablate_lite.tasks.ioi import ioi
-    from optablate_lite.tasks.task import Task
-
-__all__ = [
-    "AblationResult",
-    "CircuitResult",
-    "ElicitResult",
-    "LensResult",
-    "Task",
-    "TraceResult",
-    "ablate",
-    "elicit",
-    "find_circuit",
-    "fit_lens",
-    "greater_than",
-    "ioi",
-    "lens_faithfulness",
-    "load_model",
-    "load_run",
-    "score_circuit",
-    "score_constants",
-    "score_lens",
-    "trace",
-]
+    from optablate_lite.api.ablation import ablate as ablate
+    from optablate_lite.api.circuit_results import CircuitResult as CircuitResult
+    from optablate_lite.api.circuits import find_circuit as find_circuit
+    from optablate_lite.api.circuits import score_circuit as score_circuit
+    from optablate_lite.api.elicit_results import ElicitResult as ElicitResult
+    from optablate_lite.api.elicitation import elicit as elicit
+    from optablate_lite.api.lens_results import LensResult as LensResult
+    from optablate_lite.api.lenses import fit_lens as fit_lens
+    from optablate_lite.api.lenses import lens_faithfulness as lens_faithfulness
+    from optablate_lite.api.lenses import score_lens as score_lens
+    from optablate_lite.api.loading import load_run as load_run
+    from optablate_lite.api.rescoring import score_constants as score_constants
+    from optablate_lite.api.results import AblationResult as AblationResult
+    from optablate_lite.api.trace_results import TraceResult as TraceResult
+    from optablate_lite.api.tracing import trace as trace
+    from optablate_lite.engine.models import load_model as load_model
+    from optablate_lite.tasks.greater_than import greater_than as greater_than
+    from optablate_lite.tasks.ioi import ioi as ioi
+    from optablate_lite.tasks.task import Task as Task
 
 # Imported on first use, so that `--help` and reading stored results never wait for torch.
 _MODULES = {
@@ -65,6 +46,7 @@ _MODULES = {
     "score_lens": "api.lenses",
     "trace": "api.tracing",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

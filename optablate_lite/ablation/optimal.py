@@ -12,6 +12,7 @@ from optablate_lite.ablation.constants import Constant, at_positions, sum_by_slo
 from optablate_lite.ablation.losses import Loss
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.engine.batch import MAX_TOKENS
+from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.clean import AnyEngine
 from optablate_lite.engine.targets import Target, members
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -44,22 +45,14 @@ class TrainingBatches:
     ) -> None:
         self.engine, self.prompts, self.size = engine, prompts, min(size, len(prompts))
         self._first, self._seed, self._apart = first, seed, apart
-        self._kept: dict[int, list[PromptBatch]] = {}
-        self._bytes = 0
+        self._kept: Cache[list[PromptBatch]] = Cache(CACHE_BYTES)
 
     def __call__(self, step: int) -> list[PromptBatch]:
         """The step's prompts, in several parts if they are too long to back-propagate through at once."""
-        if step in self._kept:
-            return self._kept[step]
         prompts = [self.prompts[index] for index in self._indices(step)]
         size = max(1, MAX_TOKENS // max(len(prompt.tokens) for prompt in prompts))
-        parts = [
-            PromptBatch(self.engine, prompts[i : i + size], apart=self._apart)
-            for i in range(0, len(prompts), size)
-        ]
-        if (total := self._bytes + sum(part.nbytes for part in parts)) <= CACHE_BYTES:
-            self._kept[step], self._bytes = parts, total
-        return parts
+        parts = [prompts[i : i + size] for i in range(0, len(prompts), size)]
+        return self._kept.get(step, lambda: [PromptBatch(self.engine, x, apart=self._apart) for x in parts])
 
     def distinct(self, first: int, steps: int) -> int:
         """How many different prompts there are in the `first` ones and the batches of so many steps."""

@@ -1,7 +1,7 @@
 """Loss gaps of any replacement on a fixed set of prompts."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -11,6 +11,7 @@ from optablate_lite.ablation.constants import at_positions
 from optablate_lite.ablation.losses import LogProbs, Loss, kl_divergence, loss_gap
 from optablate_lite.ablation.methods import Donor, Replacement
 from optablate_lite.engine.batch import batch_indices, pack
+from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.clean import AnyEngine, clean_run
 from optablate_lite.engine.targets import Target
 from optablate_lite.tasks.task import Prompt
@@ -65,7 +66,7 @@ class Scorer:
     def __init__(self, engine: AnyEngine, prompts: Sequence[Prompt], loss: Loss = kl_divergence) -> None:
         self.engine, self.prompts, self.loss = engine, prompts, loss
         self._indices = list(batch_indices([prompt.tokens for prompt in prompts]))
-        self._kept: dict[Donor | None, dict[int, PromptBatch]] = {}
+        self._kept: dict[Donor | None, Cache[PromptBatch]] = {}
 
     @torch.no_grad()
     def gaps(self, component: Target, replacement: Replacement) -> Float[Tensor, " prompt"]:
@@ -75,9 +76,7 @@ class Scorer:
         return gaps
 
     def _batches(self, donor: Donor | None) -> Iterator[tuple[list[int], PromptBatch]]:
-        kept, size = self._kept.setdefault(donor, {}), 0
+        kept = self._kept.setdefault(donor, Cache(CACHE_BYTES))
         for number, chosen in enumerate(self._indices):
-            batch = kept.get(number) or PromptBatch(self.engine, [self.prompts[i] for i in chosen], donor)
-            if (size := size + batch.nbytes) <= CACHE_BYTES:
-                kept[number] = batch
-            yield chosen, batch
+            prompts = [self.prompts[i] for i in chosen]
+            yield chosen, kept.get(number, partial(PromptBatch, self.engine, prompts, donor))

@@ -1,6 +1,6 @@
 """Work that is worth keeping, while there is room."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 
@@ -9,7 +9,7 @@ class Sized(Protocol):
     def nbytes(self) -> int: ...
 
 
-Value = TypeVar("Value", bound=Sized)
+Value = TypeVar("Value", bound=Sized | Sequence[Sized])
 
 
 class Cache(Generic[Value]):
@@ -24,6 +24,10 @@ class Cache(Generic[Value]):
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         if key in self._kept:
             return self._kept[key]
-        if (value := compute()).nbytes <= self._room:
-            self._kept[key], self._room = value, self._room - value.nbytes
+        if (size := _size(value := compute())) <= self._room:
+            self._kept[key], self._room = value, self._room - size
         return value
+
+
+def _size(value: Sized | Sequence[Sized]) -> int:
+    return sum(map(_size, value)) if isinstance(value, Sequence) else value.nbytes

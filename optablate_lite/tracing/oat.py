@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
@@ -45,8 +46,7 @@ class Trainer:
 
     def __init__(self, engine: Engine, train: Sequence[Fact], validation: Sequence[Fact]) -> None:
         self.engine, self._train, self._validation_facts = engine, train, validation
-        self._kept: dict[int, list[CleanFacts]] = {}
-        self._bytes = 0
+        self._kept: Cache[list[CleanFacts]] = Cache(CACHE_BYTES)
 
     @cached_property
     def _rough(self) -> Engine:
@@ -84,8 +84,5 @@ class Trainer:
 
     def _batch(self, step: int) -> list[CleanFacts]:
         count = max(1, len(self._train) // _BATCH)
-        if (batch := self._kept.get(index := step % count)) is None:
-            batch = [CleanFacts(self.engine, part) for part in parts(self._train[index::count])]
-            if (total := self._bytes + sum(part.nbytes for part in batch)) <= CACHE_BYTES:
-                self._kept[index], self._bytes = batch, total
-        return batch
+        facts = self._train[step % count :: count]
+        return self._kept.get(step % count, lambda: [CleanFacts(self._rough, part) for part in parts(facts)])
