@@ -313,7 +313,7 @@ def reproduce(
         ),
     ],
     model: Annotated[
-        str | None, Option(metavar="NAME_OR_FOLDER", help="By default, those that the book stores.")
+        str | None, Option(metavar="NAME_OR_FOLDER", help="By default, the experiment's own.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=f"{_OUT}  [default: runs/NAME]")] = None,
     budget: Budget = "book",

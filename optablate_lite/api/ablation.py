@@ -43,7 +43,7 @@ def ablate(
             has an argument `prompts`, it gets those too. By default, KL(full ‖ ablated).
         optimizer: "fast", or "adam" for the paper's. By default, the budget's.
         budget: "quick", "book" or "paper".
-        seed: Fixes the donors, probes and batches. The task has a seed of its own, for its prompts.
+        seed: Fixes the donors and a fit's random draws. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
         scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class CircuitResult(Result):
     """Circuits and their loss gaps.
 
-    `table` has a row a circuit and ablation: search, edges, gap, stderr, n and circuit (its file).
-    Name a circuit by the size that was asked for, or by its file in the table. If there is only one, don't.
+    `table` has a row for each circuit and ablation: search, edges, gap, stderr, n and circuit (its file).
+    Name a circuit by the size that was asked for, or by its file in the table. A lone one needs no name.
     """
 
     _TABLE = "frontier"
@@ -34,7 +34,7 @@ class CircuitResult(Result):
     def constants(
         self, circuit: int | str | None = None, ablation: str | None = None
     ) -> dict[str, NDArray[np.float32]]:
-        """Under optimal or mean ablation, each source's `[slot, width]` replacement, as in `ablate`."""
+        """Under optimal or mean ablation, each source's `[row, width]` replacement, as in `ablate`."""
         name = self._name(circuit)
         if (ablation := self._ablation(name, ablation)) not in ("optimal", "mean"):
             raise ValueError(f"The ablation {ablation!r} has no stored constants.")

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 class ElicitResult(Result):
     """How well each lens and layer classifies, after true and after false demonstrations.
 
-    `table` has a row a dataset, demos, lens and layer: accuracy, with its 95% interval from low to high.
+    `table` has a row for each dataset, demos, lens and layer: accuracy, with its 95% interval from low to
+    high.
     """
 
     _TABLE = "accuracy"

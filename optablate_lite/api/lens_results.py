@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class LensResult(Result):
     """Lenses, and how well they do.
 
-    `table` has a row a lens and layer with its kl, stderr and n; or, from `lens_faithfulness`, a row a lens,
-    layer, intervention and metric with its value, low and high.
+    `table` has a row for each lens and layer with its kl, stderr and n; or, from `lens_faithfulness`, a row
+    for each lens, layer, intervention and metric with its value, low and high.
     """
 
     _binding: "Binding | None" = field(default=None, repr=False)
@@ -33,7 +33,10 @@ class LensResult(Result):
         return "kl" if "kl" in self._run.results.tables else "faithfulness"
 
     def lens(self, name: str = "oca") -> "Lens":
-        """`lens(cache["blocks.6.hook_resid_pre"], 6)` gives log-probabilities of the next token."""
+        """A function from a stream and its layer to the next token's log-probabilities.
+
+        For example, `result.lens("oca")(cache["blocks.6.hook_resid_pre"], 6)`.
+        """
         from optablate_lite.lenses.lens import LENSES, Lens
 
         if self._binding is None:

@@ -98,7 +98,7 @@ def lens_faithfulness(
 ) -> LensResult:
     """Change the stream in five ways, and compare the tuned and OCA lenses' responses with the model's.
 
-    The arguments are those of `score_lens`.
+    The arguments are those of `score_lens`, but `fitted` is required. Only test documents are intervened on.
     """
     job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
     return _use(job, "faithfulness", fitted, LEARNED, lenses, layers, out, progress, scheduler)

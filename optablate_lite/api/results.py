@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class AblationResult(Result):
     """The loss gaps of one `ablate` run, and the replacements that gave them.
 
-    `table` has a row a component and method: gap, stderr, n and, for `optimal`, train_prompts and winner.
+    `table` has a row for each component and method: gap, stderr, n and, for `optimal`, train_prompts and
+    winner.
     """
 
     _binding: "Binding | None" = field(default=None, repr=False)
@@ -31,7 +32,7 @@ class AblationResult(Result):
         return self._run.results.arrays["losses"][self._key(component, method)].copy()
 
     def constant(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
-        """`[slot, width]`: position p gets row min(p, slots - 1). Row 0 is the unablated value at BOS."""
+        """`[row, width]`: position p gets row min(p, rows - 1). Row 0 is the unablated value at BOS."""
         if (key := self._key(component, method)) not in self._run.results.arrays["constants"]:
             raise ValueError(f"The method {method!r} has no constant: its value depends on the prompt.")
         return self._run.results.arrays["constants"][key].copy()

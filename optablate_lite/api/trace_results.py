@@ -17,7 +17,8 @@ Restored = tuple[str, str, int, int] | str
 class TraceResult(Result):
     """How much of the answer's probability returns when each window of layers is restored.
 
-    `table` has a row a method, site, position, window and layer: aie, with its 95% interval from low to high.
+    `table` has a row for each method, site, position, window and layer: aie, with its 95% interval from low
+    to high.
     """
 
     _TABLE = "effects"

@@ -14,8 +14,9 @@ _MIN_YEARS, _MIN_NOUNS = 100, 20
 
 
 def greater_than(model: Model, seed: int = 0) -> Task:
-    """After "The war lasted from the year 1732 to the year 17", the next two digits should be above 32.
+    """The Greater-Than task, in which a span of years should end after it starts.
 
+    After "The war lasted from the year 1732 to the year 17", the next two digits should be above 32.
     A counterfactual has 01 for the first year's last two digits.
     """
     encoder = Encoder(model)

@@ -14,7 +14,7 @@ _MIN_NAMES = 20
 
 
 def ioi(model: Model, seed: int = 0) -> Task:
-    """Two people are named, one is named again, and the other is the natural next token.
+    """The IOI task: two people are named, one is named again, and the other is the natural next token.
 
     Every 30 prompts in a row hold each of 15 templates in both name orders. A counterfactual keeps the
     template, place and object, and has three new names.
