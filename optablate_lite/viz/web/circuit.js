@@ -138,20 +138,19 @@ function showAblation(index) {
   showPoint();
 }
 
-function showTask() {
+function offerAblations() {
   $("rings").hidden = !Object.keys(task().roles).length;
   offer("ablation", task().ablations.map((ablation) => [ablation, styles[ablation].label]));
   $("colors").replaceChildren(...task().ablations.map((ablation) => swatch(styles[ablation].label, styles[ablation].color)));
-  showAblation();
 }
 
 $("ports").append("Edges into a ", ...Object.values(PORTS).map(([name, color]) => swatch(name, color)));
 offer("task", Object.keys(tasks).map((name) => [name, name]));
-$("task").onchange = showTask;
+$("task").onchange = () => (offerAblations(), showAblation());
 $("ablation").onchange = () => showAblation();
 $("point").onchange = showPoint;
 $("node").onchange = drawCircuit;
-showTask();
+offerAblations();
 // It opens on the ablation that has the most circuits.
 const count = (name) => task().points.filter(({ ablation }) => ablation === name).length;
 $("ablation").value = task().ablations.reduce((most, name) => (count(name) > count(most) ? name : most));
