@@ -30,13 +30,23 @@ class Past:
 
 
 class Suffixes:
-    """One row for each token of each ending. The engine takes it in place of a `Batch`."""
+    """One row for each token of each ending. The engine takes it in place of a `Batch`.
 
-    def __init__(self, past: Past, lengths: Int[Tensor, "prefix ending"]) -> None:
+    Tokens that have the same number in `alike` are known to come out the same, and so share a row.
+    """
+
+    def __init__(
+        self, past: Past, lengths: Int[Tensor, "prefix ending"], alike: Int[Tensor, " token"] | None = None
+    ) -> None:
         self.past = past
         self._real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[..., None]
         self._grid = (self._real.flatten().cumsum(0) - 1).view_as(self._real)
-        self.prefixes, self.endings, steps = self._real.nonzero().T  # of each row
+        self._cells = self._real.flatten().nonzero()[:, 0]  # where in the flattened grid each row first is
+        if alike is not None:
+            kinds, rows = alike.unique(return_inverse=True)
+            self._grid = rows[self._grid]
+            self._cells = kinds.scatter_reduce(0, rows, self._cells, "amin", include_self=False)
+        self.prefixes, self.endings, steps = torch.unravel_index(self._cells, self._real.shape)  # of each row
         self.positions = past.lengths[self.prefixes] + steps
         self.last = self._grid[..., -1].flatten()
 
@@ -55,4 +65,4 @@ class Suffixes:
         pattern = torch.cat([earlier.unflatten(2, (endings, -1)), own], dim=-1).softmax(-1)
         z = (pattern[..., :-width].flatten(2, 3) @ old_v).unflatten(2, (endings, -1))
         z = (z + pattern[..., -width:] @ padded(v, self._grid)).movedim(1, -2).flatten(0, 2)
-        return z if last_only else z.index_select(0, self._real.flatten().nonzero()[:, 0])
+        return z if last_only else z.index_select(0, self._cells)

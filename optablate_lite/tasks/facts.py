@@ -29,6 +29,11 @@ class Fact:
     answer: int
     name: str  # the subject in one spelling, by which facts are split
 
+    @property
+    def template(self) -> Tokens:
+        """The tokens, with -1 for each of the subject's."""
+        return tuple(-1 if at in self.subject else token for at, token in enumerate(self.tokens))
+
 
 def find_subject(where: str, prompt: str, subject: str) -> tuple[int, int]:
     """The characters of `prompt` where `subject` stands as whole words, by preference in its own case."""

@@ -36,7 +36,7 @@ def with_vector(engine: Engine, clean: CleanFacts, vector: Vector) -> Embeddings
 
 
 def lost_with(engine: Engine, clean: CleanFacts, vector: Vector, window: Window) -> Float[Tensor, " fact"]:
-    rows = clean.suffixes(clean.prefix, 1)
+    rows = clean.without_subjects(window.position)
     stream = engine.place(with_vector(engine, clean, vector)[rows.prefixes, rows.positions], rows.positions)
     return clean.lost(engine, 0, stream, rows, [window])[:, 0]
 

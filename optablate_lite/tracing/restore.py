@@ -60,6 +60,18 @@ class CleanFacts:
     def suffixes(self, past: Past, copies: int) -> Suffixes:
         return Suffixes(past, (self.lengths - past.lengths)[:, None].expand(-1, copies))
 
+    def without_subjects(self, position: str) -> Suffixes:
+        """From the subject on, with one vector for all. Until `position`, one template's facts look alike."""
+        keys = [
+            (-1,) * start + (index,) * (len(fact.tokens) - start)
+            for index, (fact, start) in enumerate(
+                zip(self.facts, self.starts[position].tolist(), strict=True)
+            )
+        ]
+        batch = pack([fact.template for fact in self.facts], self.lengths.device, keys)
+        later = batch.real & (batch.positions[batch.grid] >= self.prefix.lengths[:, None])
+        return Suffixes(self.prefix, (self.lengths - self.prefix.lengths)[:, None], batch.grid[later])
+
     def lost(
         self, engine: Engine, first: int, stream: Stream, rows: Suffixes, windows: Sequence[Window]
     ) -> Float[Tensor, "fact window"]:
@@ -92,5 +104,5 @@ class CleanFacts:
 
 
 def parts(facts: Sequence[Fact]) -> list[list[Fact]]:
-    """Batches of bounded size."""
-    return [[facts[i] for i in chosen] for chosen in batch_indices([f.tokens for f in facts], MAX_TOKENS)]
+    """Batches of bounded size, with each template's facts together."""
+    return [[facts[i] for i in chosen] for chosen in batch_indices([f.template for f in facts], MAX_TOKENS)]

@@ -58,3 +58,18 @@ def test_the_subjects_own_embedding_loses_nothing(model, engine, facts_of):
     clean, table = CleanFacts(engine, [fact]), engine.weights.embed
     assert lost_with(engine, clean, table[fact.tokens[fact.subject.start]], NOTHING) < 1e-6
     assert lost_with(engine, clean, -table[fact.tokens[fact.subject.start]], NOTHING) > 1e-3
+
+
+@pytest.mark.parametrize("position", POSITIONS)
+def test_facts_that_share_rows_keep_their_own_losses_and_gradients(model, engine, facts_of, position):
+    def run(facts):
+        vector, window = engine.weights.embed[5].clone().requires_grad_(), Window(SITES, position, range(1))
+        lost = lost_with(engine, clean := CleanFacts(engine, facts), vector, window)
+        rows = len(clean.without_subjects(position).positions)
+        return lost.detach(), torch.autograd.grad(lost.sum(), vector)[0], rows
+
+    facts = encoded(model, facts_of(model))[:16]
+    (lost, gradient, rows), alone = run(facts), list(zip(*(run([fact]) for fact in facts), strict=True))
+    assert torch.allclose(lost, torch.cat(alone[0]), atol=1e-6)
+    assert (gradient - sum(alone[1])).norm() < 0.02 * gradient.norm()  # gradients may be in bf16
+    assert (rows < sum(alone[2])) == (position != "all_subject")
