@@ -88,9 +88,11 @@ function drawCurves() {
       return svg("polyline", { points: along, fill: "none", stroke: styles[ablation].color, "stroke-width": 1.5, opacity: faint });
     }),
   );
+  const star = "M0 -8L2 -2.8L7.6 -2.5L3.2 1.1L4.7 6.5L0 3.4L-4.7 6.5L-3.2 1.1L-7.6 -2.5L-2 -2.8Z";
+  const dot = "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0";
   const marks = points.map((each, index) => {
     const { search, ablation, edges, gap } = each;
-    const shape = search === "manual" ? "M0 -6L6 0L0 6L-6 0Z" : "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0";
+    const shape = search === "manual" ? star : dot;
     const opacity = ablation === point().ablation && search === point().search ? 1 : 0.45;
     const mark = svg(
       "path",
@@ -104,7 +106,7 @@ function drawCurves() {
     ...across.flatMap((tick) => [svg("path", { d: `M${x(tick)} 20V184`, class: "grid" }), label(x(tick), 198, number(tick))]),
     ...up.flatMap((tick) => [svg("path", { d: `M42 ${y(tick)}H292`, class: "grid" }), label(38, y(tick) + 4, number(tick), "end")]),
     label(0, 11, "Loss gap (nats)", "start"),
-    label(167, 215, points.some(({ search }) => search === "manual") ? "Edges (◆ is the hand-found circuit)" : "Edges"),
+    label(167, 215, points.some(({ search }) => search === "manual") ? "Edges (★ is the hand-found circuit)" : "Edges"),
     ...lines,
     ...marks,
     label(292, 11, `Chosen: ${searches[point().search]}`, "end"),
