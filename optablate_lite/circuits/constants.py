@@ -1,7 +1,6 @@
 """A circuit's constants under optimal ablation: one for each source, at every position but the first."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,9 +12,11 @@ from optablate_lite.circuits.graph import Circuit
 from optablate_lite.circuits.problem import Gradients, Problem
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.steps import Recent, Rule, Vector, adam
+from optablate_lite.optimize.steps import Recent, Vector, adam
 
 Start = TypeVar("Start", Tensor, Replacement)
+_ASTRAY = 10  # times the spread; a good circuit's constants move by less than 2
+_CALMER = 0.2
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,27 @@ class ConstantSteps:
     optimizer: str  # "fast" or "adam"
     rate: float
 
-    def rule(self, spread: Vector) -> Rule:
-        return Recent(spread, self.rate) if self.optimizer == "fast" else partial(adam, rate=self.rate)
+    def step(
+        self,
+        shift: Vector,
+        spread: Vector,
+        gradient: Tensor,
+        age: int,
+        memory: dict[str, Tensor],
+        share: float,
+    ) -> Vector:
+        """What to subtract from `shift`, at a `share` of the rate.
+
+        Where no constants can close most of the gap, the fast steps are far too long. Layer norm hides the
+        growth, so the constants would swell until they drown the circuit's edges. They start again instead.
+        """
+        if self.optimizer == "adam":
+            return share * adam(gradient, age, memory, self.rate)
+        calm, way = memory.get("calm", shift.new_ones(())), Recent(spread, self.rate)(gradient, age, memory)
+        if shift.norm() > _ASTRAY * spread.norm():
+            memory["calm"] = _CALMER * calm
+            return shift.clone()
+        return share * calm * way
 
     def gradient(self, sampled: Gradients) -> Tensor:
         """In the form that the rule takes. The fast one's rate is a share of the gap."""
@@ -63,7 +83,7 @@ def fit_constants(
 
     def rule(gradient: Tensor, step: int, memory: dict[str, Tensor]) -> Vector:
         share = 1 - fit.fading * (step - 1) / fit.schedule.steps
-        return share * fit.steps.rule(spread)(gradient, step, memory)
+        return fit.steps.step(memory["point"], spread, gradient, step, memory, share)
 
     first = validate(start := torch.zeros_like(spread))
     best, curve = descend(start, first, gradient, validate, rule, fit.schedule, state)

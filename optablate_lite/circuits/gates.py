@@ -99,8 +99,9 @@ def search_gates(
             constants=schedule.constants is not None,
         )
         if schedule.constants is not None:
-            step = schedule.constants.rule(spread)(schedule.constants.gradient(sampled), age, state)
-            state["shift"] = state["shift"] - (schedule.later_share if index else 1) * step
+            pull, share = schedule.constants.gradient(sampled), schedule.later_share if index else 1
+            step = schedule.constants.step(state["shift"], spread, pull, age, state, share)
+            state["shift"] = state["shift"] - step
         smooth = running_mean(state, "smooth", state["shift"], _SMOOTHING, age)
         if learning:
             gradient = (sampled.edges * factor).mean(0)[graph.possible]

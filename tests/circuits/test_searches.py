@@ -222,3 +222,15 @@ def test_constants_recover_from_a_bad_start(planted, steps):
     assert curve[:, 0].tolist() == [0, 450, 900]
     assert problem.validate(circuit, with_shift(problem.replacement, shift)) == curve[:, 1].min()
     assert curve[:, 1].min() < 0.1 * curve[0, 1]
+
+
+def test_constants_start_again_more_slowly_when_they_swell(planted):
+    """Without the planted path most of the gap stays, and steps sized by the gap are far too long."""
+    means = source_statistics(planted.exact.network.engine, [prompt.tokens for prompt in planted.train])
+    problem, state, sizes = replace(planted, replacement=means["start"]), Checkpoint(), []
+    state.reached = lambda share: sizes.append(float(state["point"].norm() / means["spread"].norm()))
+    fit = ConstantFit(ConstantSteps("fast", 1.0), Schedule(100, 100), fading=True)
+    _, curve = fit_constants(problem, planted.graph.parse(["input->logits"]), means["spread"], fit, state)
+    assert 0 in sizes
+    assert sizes[-1] < 10 < max(sizes)
+    assert curve[-1, 1] < curve[0, 1]
