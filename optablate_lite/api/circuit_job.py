@@ -47,6 +47,8 @@ SEARCHES = {"ugs": eap_ig, "hcgs": eap_ig, "eap": eap, "eap_ig": eap_ig, "acdc":
 
 
 class CircuitJob(SubtaskJob[Engine]):
+    searches = SEARCHES
+
     def __init__(self, model: Model, task: Task, budget: CircuitBudget, seed: int) -> None:
         super().__init__("circuit", model, checked_engine(model), task, budget, seed)
         self.budget, self.exact = budget, Evaluator(Network(self.engine))
@@ -62,7 +64,7 @@ class CircuitJob(SubtaskJob[Engine]):
         """Say which searches to run, and which other circuits to score."""
         self.curves, self.given = curves, given
         for curve in curves:
-            choose("search", curve.search, SEARCHES)
+            choose("search", curve.search, self.searches)
             self._require(curve.ablation, trains=True)
             if not curve.sizes or not all(1 <= size <= self.graph.n_edges for size in curve.sizes):
                 raise ValueError(
@@ -132,11 +134,14 @@ class CircuitJob(SubtaskJob[Engine]):
 
     def search(self, runner: Runner, means: Tensors) -> dict[Curve, Frontier]:
         def attribution(curve: Curve) -> str:
-            method = SEARCHES[curve.search]
+            method = self.searches[curve.search]
             return f"{method.__name__}-{curve.fixed_ablation}-seed{curve.seed}" if method else ""
 
         def attribute(curve: Curve, state: Checkpoint) -> Tensors:
-            method, problem = SEARCHES[curve.search], self._problem(means, curve.fixed_ablation, curve.seed)
+            method, problem = (
+                self.searches[curve.search],
+                self._problem(means, curve.fixed_ablation, curve.seed),
+            )
             assert method is not None
             return {"means": method(problem, min(self.budget.attribution_prompts, problem.pool), state)}
 

@@ -70,7 +70,8 @@ def _circuits(request: Request) -> Iterator[Result]:
     model, (_, *chosen) = load_model(request.model or "gpt2", request.device), request.name.split("/")
     for task in [TASKS[name](model, request.seed) for name in chosen[:1] or CURVES]:
         name, folder = f"circuits/{task.name}", request.out if chosen else request.out / task.name
-        for curve, job in curve_jobs(model, task, chosen[1:] or CURVES[task.name], budget, request.seed):
+        curves = chosen[1:] or CURVES[task.name]
+        for curve, job in curve_jobs(model, task, curves, budget, request.seed, folder):
             shared = {"options": {"experiment": name}, "command": f"optablate {_label(job, name)} --out DIR"}
             part = partial(
                 job.run, _label(job, f"{name}/{curve}"), progress=True, scheduler=request.scheduler
