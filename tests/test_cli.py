@@ -133,13 +133,18 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
     first = oa.load_run("runs/circuits/ioi")
     assert "other settings (data" in optablate("reproduce circuits/ioi/eap-cf --seed 1").stderr
     assert "belong to GPT-2 small" in optablate("reproduce circuits/ioi/manual-cf").stderr
+    early = optablate("reproduce circuits/ioi/ugs_round2-mean").stderr
+    assert "starts from the first" in early
+    assert "circuits/ioi/ugs-resample" in early
 
     assert optablate("reproduce circuits/ioi").exit_code == 0
     run, four = oa.load_run("runs/circuits/ioi"), ["cf", "mean", "optimal", "resample"]
     assert dict(run.table.groupby("search").ablation.agg(lambda names: sorted(set(names)))) == {
         **dict.fromkeys(["ugs", "random"], four),
         **dict.fromkeys(["hcgs", "eap", "eap_ig", "acdc"], four[:1]),
+        "ugs_round2": four[1:],
     }
+    assert len(run.manifest["parts"]["ugs_round2-mean"]["options"]["voters"]) == 12
     assert (run.table.edges <= run.table.max_edges).all()
     assert run.edges("random-cf-240") == run.edges("random-optimal-240") != run.edges("ugs-cf-240")
     assert run.manifest["parts"]["hcgs-cf"] == first.manifest["parts"]["hcgs-cf"]

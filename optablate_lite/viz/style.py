@@ -45,6 +45,7 @@ class SearchStyle(NamedTuple):
 # Colour is taken by the ablation, so searches differ in marker and line.
 SEARCHES = {
     "ugs": SearchStyle("UGS", "o", "-"),
+    "ugs_round2": SearchStyle("UGS, round 2", "P", "--", size=7),
     "hcgs": SearchStyle("HCGS", "s", "--"),
     "acdc": SearchStyle("ACDC", "D", "-."),
     "eap_ig": SearchStyle("EAP-IG", "^", ":"),
