@@ -108,15 +108,22 @@ def test_the_readme_quotes_the_stored_table(table1):
         assert row.replace("1.000", "1").replace("100.0%", "100%") in readme
 
 
-@pytest.mark.parametrize("ablation", ["cf", "optimal"])
-def test_the_readme_quotes_the_stored_circuits(ablation):
+@pytest.mark.parametrize(
+    ("search", "ablation", "sizes"),
+    [
+        ("ugs", "cf", (250, 500, 1000)),
+        ("ugs", "optimal", (250, 500, 1000)),
+        ("ugs_round2", "optimal", (500, 1000)),
+    ],
+)
+def test_the_readme_quotes_the_stored_circuits(search, ablation, sizes):
     stored, data = oa.load_run(STORED / "circuits" / "ioi"), STORED.parent
     paper = (
         pd.read_csv(data / "paper" / "circuits.csv").set_index(["task", "search", "ablation", "edges"]).gap
     )
     cells = [
-        f"{stored.losses(f'ugs-{ablation}-{n}').mean():.3f}, {paper['ioi', 'ugs', ablation, n]}"
-        for n in (250, 500, 1000)
+        f"{stored.losses(f'{search}-{ablation}-{n}').mean():.3f}, {paper['ioi', 'ugs', ablation, n]}"
+        for n in sizes
     ]
     assert " | ".join(cells) in (data.parent / "README.md").read_text()
 
