@@ -268,7 +268,7 @@ def small_budget():
     }
     constants = replace(quick.constants, schedule=steps[0], prompts=5)
     fits = {k: replace(v, schedule=Schedule(20, 10, True)) for k, v in budgets.LENSES["quick"].fits.items()}
-    vectors = VectorFit(steps[1], 0.2), VectorFit(steps[0], 0.1)
+    vectors = VectorFit(steps[1], 0.2, "scaled_adam"), VectorFit(steps[0], 0.012)
     with pytest.MonkeyPatch.context() as patch:
         for known, budget in [
             (budgets.ABLATION, budgets.AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, *steps)),

@@ -175,8 +175,8 @@ TRACING = {
         validation_facts=60,
         test_facts=100,
         draws=5,
-        start=VectorFit(Schedule(100, check_every=25, averaged=True), rate=0.1),
-        vectors=VectorFit(Schedule(16, check_every=8, averaged=True), rate=0.05),
+        start=VectorFit(Schedule(100, check_every=25, averaged=True), 0.1, "scaled_adam"),
+        vectors=VectorFit(Schedule(16, check_every=8, averaged=True), 0.012),
     ),
     "book": TracingBudget(
         "book",
@@ -184,8 +184,8 @@ TRACING = {
         validation_facts=160,
         test_facts=200,
         draws=5,
-        start=VectorFit(Schedule(400, check_every=50, averaged=True), rate=0.1),
-        vectors=VectorFit(Schedule(40, check_every=20, averaged=True), rate=0.05),
+        start=VectorFit(Schedule(400, check_every=50, averaged=True), 0.1, "scaled_adam"),
+        vectors=VectorFit(Schedule(60, check_every=30, averaged=True), 0.012),
     ),
     "paper": TracingBudget(
         "paper",
@@ -193,8 +193,8 @@ TRACING = {
         validation_facts=500,
         test_facts=40_000,
         draws=5,
-        start=VectorFit(Schedule(0, check_every=1), rate=0.0),
-        vectors=VectorFit(Schedule(1000, check_every=100), rate=0.001, relative=False),
+        start=VectorFit(Schedule(0, check_every=1), 0.0, "adam"),
+        vectors=VectorFit(Schedule(1000, check_every=100), 0.001, "adam"),
     ),
 }
 

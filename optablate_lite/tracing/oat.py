@@ -1,8 +1,9 @@
 """Optimal ablation tracing: each token of the subject becomes the vector that loses least probability."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -12,19 +13,27 @@ from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.steps import Vector, adam
+from optablate_lite.optimize.steps import Recent, Rule, Vector, adam
 from optablate_lite.tasks.facts import Fact
 from optablate_lite.tracing.restore import CleanFacts, Embeddings, Window, parts
 
 CACHE_BYTES = 1_500_000_000  # of clean runs of training facts; the rest are computed again
 _BATCH = 20
+_RECENT = 700  # facts, whose gradients give the fast steps their curvature
 
 
 @dataclass(frozen=True)
 class VectorFit:
     schedule: Schedule
-    rate: float  # Adam's
-    relative: bool = True  # the rate is a share of the embeddings' standard deviation
+    rate: float  # a fast step changes a typical fact's loss by about so much
+    optimizer: str = "fast"  # or "adam", or "scaled_adam", whose rate is a share of the embeddings' spread
+
+    def rule(self, embeddings: Float[Tensor, "vocab d_model"]) -> Rule:
+        """It takes a gradient for each fact."""
+        if self.optimizer == "fast":
+            return Recent(torch.ones_like(embeddings[0]), self.rate, _RECENT)
+        rate = self.rate * (float(embeddings.std()) if self.optimizer == "scaled_adam" else 1)
+        return lambda gradients, step, memory: adam(gradients.mean(0), step, memory, rate)
 
 
 def mean_subject(engine: Engine, facts: Iterable[Fact]) -> Vector:
@@ -39,6 +48,15 @@ def lost_with(engine: Engine, clean: CleanFacts, vector: Vector, window: Window)
     rows = clean.without_subjects(window.position)
     stream = engine.place(with_vector(engine, clean, vector)[rows.prefixes, rows.positions], rows.positions)
     return clean.lost(engine, 0, stream, rows, [window])[:, 0]
+
+
+@torch.enable_grad()
+def fact_gradients(
+    engine: Engine, clean: CleanFacts, vector: Vector, window: Window
+) -> Float[Tensor, "fact d_model"]:
+    """Where facts share a token's row, its gradient goes to the first of them. The sum is the same."""
+    copies = vector.detach().repeat(len(clean.facts), 1).requires_grad_()
+    return torch.autograd.grad(lost_with(engine, clean, copies[:, None], window).sum(), copies)[0]
 
 
 class Trainer:
@@ -64,25 +82,21 @@ class Trainer:
         The first `skip` batches are passed over.
         """
 
-        def gradient(vector: Vector, step: int) -> Vector:
-            vector, batch = vector.detach().requires_grad_(), self._batch(skip + step - 1)
-            with torch.enable_grad():
-                losses = (lost_with(self._rough, part, vector, window).sum() for part in batch)
-                total = torch.stack([torch.autograd.grad(loss, vector)[0] for loss in losses]).sum(0)
-            return total / sum(len(part.facts) for part in batch)
+        def gradients(vector: Vector, step: int) -> Float[Tensor, "fact d_model"]:
+            batch = self._batch(skip + step - 1)
+            return torch.cat([fact_gradients(self._rough, part, vector, window) for part in batch])
 
         def validate(vector: Vector) -> float:
             lost = [lost_with(self.engine, part, vector, window) for part in self._validation]
             return float(torch.cat(lost).mean())
 
-        rate, first = (
-            fit.rate * (float(self.engine.weights.embed.std()) if fit.relative else 1),
-            validate(start),
-        )
-        best, curve = descend(start, first, gradient, validate, partial(adam, rate=rate), fit.schedule, state)
+        first, rule = validate(start), fit.rule(self.engine.weights.embed)
+        best, curve = descend(start, first, gradients, validate, rule, fit.schedule, state)
         return {"vector": best, "curve": torch.cat([curve.new_tensor([[0, first]]), curve[:, :2]])}
 
     def _batch(self, step: int) -> list[CleanFacts]:
-        count = max(1, len(self._train) // _BATCH)
-        facts = self._train[step % count :: count]
-        return self._kept.get(step % count, lambda: [CleanFacts(self._rough, part) for part in parts(facts)])
+        """All are of one size, as the fast steps need. So the last is filled up with the first facts."""
+        total, size = len(self._train), min(_BATCH, len(self._train))
+        first = step % math.ceil(total / size) * size
+        facts = [self._train[index % total] for index in range(first, first + size)]
+        return self._kept.get(first, lambda: [CleanFacts(self._rough, part) for part in parts(facts)])

@@ -7,7 +7,7 @@ from optablate_lite.engine.models import checked_engine
 from optablate_lite.tasks.facts import encode_facts
 from optablate_lite.tasks.task import Encoder
 from optablate_lite.tracing.gnt import noise, trace_grid, with_noise
-from optablate_lite.tracing.oat import lost_with
+from optablate_lite.tracing.oat import fact_gradients, lost_with
 from optablate_lite.tracing.restore import NOTHING, POSITIONS, SITES, CleanFacts, Window
 
 WINDOWS = [Window.around(*cell, 3) for cell in itertools.product(SITES, POSITIONS, (1, 3), range(3))]
@@ -66,7 +66,9 @@ def test_facts_that_share_rows_keep_their_own_losses_and_gradients(model, engine
         vector, window = engine.weights.embed[5].clone().requires_grad_(), Window(SITES, position, range(1))
         lost = lost_with(engine, clean := CleanFacts(engine, facts), vector, window)
         rows = len(clean.without_subjects(position).positions)
-        return lost.detach(), torch.autograd.grad(lost.sum(), vector)[0], rows
+        (gradient,) = torch.autograd.grad(lost.sum(), vector)
+        assert torch.allclose(fact_gradients(engine, clean, vector, window).sum(0), gradient, atol=1e-5)
+        return lost.detach(), gradient, rows
 
     facts = encoded(model, facts_of(model))[:16]
     (lost, gradient, rows), alone = run(facts), list(zip(*(run([fact]) for fact in facts), strict=True))
