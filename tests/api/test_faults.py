@@ -3,26 +3,36 @@
 import errno
 import multiprocessing
 import random
+import threading
 import time
 from collections import Counter
+from functools import partial
 
+import cloudpickle
 import pandas as pd
 import pytest
 import torch
+from tqdm import tqdm
 
 import optablate_lite as oa
+from optablate_lite.api import job as jobs
 from optablate_lite.engine.forward import Engine
-from optablate_lite.runs import units
+from optablate_lite.runs import budgets, units
 from optablate_lite.runs.runner import run_job
 from optablate_lite.tasks.ioi import WORDS
 
 JOBS = ["ablate", "circuit", "trace", "lens", "faithfulness", "elicit"]
+BUDGETS = ["ABLATION", "CIRCUITS", "TRACING", "LENSES", "ELICITATION"]
+PRELOADED = ["optablate_lite.experiments.reproduce", "transformer_lens.model_bridge"]
+PATIENCE = 120  # seconds, for a job that takes about one
 pytestmark = pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
 
 
 @pytest.fixture(scope="module")
-def fitted(model, documents, small_budget):
-    return oa.fit_lens(model, documents, "oca", 2, budget=small_budget)
+def fitted(model, documents, small_budget, tmp_path_factory):
+    """Without its model, so that it can be sent to another process."""
+    oa.fit_lens(model, documents, "oca", 2, budget=small_budget, out=(out := tmp_path_factory.mktemp("lens")))
+    return oa.load_run(out)
 
 
 @pytest.fixture(params=JOBS)
@@ -45,7 +55,7 @@ def job(request, model, task, small_budget, facts_of, documents, fitted):
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
     """Drawing it would take most of each run."""
-    monkeypatch.setattr("optablate_lite.api.job.write_report", lambda *_: None)
+    monkeypatch.setattr(jobs, "write_report", lambda *_: None)
 
 
 def assert_same(one, other):
@@ -56,35 +66,61 @@ def assert_same(one, other):
         )
 
 
-def test_kills_at_random_moments_lose_no_unit_and_change_no_number(job, model, tmp_path, monkeypatch):
+def run_elsewhere(prepare, seconds=None):
+    """Time `prepare()()` in another process. None if it was killed, `seconds` after it was prepared.
+
+    The process is not forked from this one, whose threads may hold locks and whose progress bars share a
+    lock with every child: a child that was killed while it held that one would leave it locked for good.
+    """
+
+    def main(pipe):
+        tqdm.set_lock(threading.RLock())
+        work = prepare()
+        pipe.send("prepared")
+        work()
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    ours, theirs = context.Pipe()
+    scope = {"main": cloudpickle.dumps(main), "pipe": theirs}
+    child = context.Process(target=exec, args=["import pickle; pickle.loads(main)(pipe)", scope])
+    child.start()
+    try:
+        theirs.close()
+        assert ours.poll(PATIENCE)
+        ours.recv()
+        began = time.monotonic()
+        child.join(seconds or PATIENCE)
+    finally:
+        child.kill()
+        child.join()
+    assert child.exitcode in (0, -9)
+    return None if child.exitcode else time.monotonic() - began
+
+
+def test_kills_at_random_moments_lose_no_unit_and_change_no_number(job, model_folder, tmp_path):
+    weights, known = model_folder(), {name: getattr(budgets, name) for name in BUDGETS}
+
     def save(self, path, save=units.Output.save):
         save(self, path)
         with (tmp_path / "saved").open("a") as log:
             print(path, file=log)
 
-    def run(name):
-        torch.set_num_threads(1)  # a forked process cannot use its parent's threads
-        job(model, out=tmp_path / name)
+    def prepare(name):
+        torch.set_num_threads(1)
+        for kind, table in known.items():
+            getattr(budgets, kind).update(table)
+        units.Output.save, units.CHECKPOINT_SECONDS, jobs.write_report = save, 0, lambda *_: None
+        return partial(job, oa.load_model(weights, "cpu"), out=tmp_path / str(name))
 
-    def finishes(name, seconds=None):
-        (child := multiprocessing.get_context("fork").Process(target=run, args=[name])).start()
-        child.join(seconds)
-        child.kill()
-        child.join()
-        assert child.exitcode in (0, -9)
-        return child.exitcode == 0
-
-    monkeypatch.setattr(units.Output, "save", save)
-    monkeypatch.setattr(units, "CHECKPOINT_SECONDS", 0)
-    began = time.monotonic()
-    assert finishes("unbroken")
-    whole, rng, kills, folder = time.monotonic() - began, random.Random(0), 0, 0
+    assert (whole := run_elsewhere(partial(prepare, "unbroken")))
+    rng, kills, folder = random.Random(0), 0, 0
     while kills < 5:
-        if finishes(str(folder), rng.uniform(0, whole)):
-            folder += 1
+        if took := run_elsewhere(partial(prepare, folder), rng.uniform(0, whole)):
+            folder, whole = folder + 1, max(took, whole / 2)
         else:
             kills += 1
-    assert finishes(str(folder))
+    assert run_elsewhere(partial(prepare, folder))
     for name in range(folder + 1):
         assert_same(tmp_path / "unbroken", tmp_path / str(name))
     saves = Counter(
