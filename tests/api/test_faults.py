@@ -113,7 +113,8 @@ def test_kills_at_random_moments_lose_no_unit_and_change_no_number(job, model_fo
         units.Output.save, units.CHECKPOINT_SECONDS, jobs.write_report = save, 0, lambda *_: None
         return partial(job, oa.load_model(weights, "cpu"), out=tmp_path / str(name))
 
-    assert (whole := run_elsewhere(partial(prepare, "unbroken")))
+    whole = run_elsewhere(partial(prepare, "unbroken"))
+    assert whole
     rng, kills, folder = random.Random(0), 0, 0
     while kills < 5:
         if took := run_elsewhere(partial(prepare, folder), rng.uniform(0, whole)):
