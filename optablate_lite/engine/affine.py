@@ -9,8 +9,11 @@ from torch import Tensor
 
 
 def _uses_onednn(device: torch.device) -> bool:
-    """PyTorch's usual product packs the weight in every call, and on AMD leaves AVX-512 idle."""
-    wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    """PyTorch's usual product packs the weight in every call, and on AMD leaves AVX-512 idle.
+
+    With AVX2 alone it is the faster of the two.
+    """
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return device.type == "cpu" and wide and torch.backends.mkldnn.is_available()
 
 

@@ -50,6 +50,11 @@ class Suffixes:
         self.positions = past.lengths[self.prefixes] + steps
         self.last = self._grid[..., -1].flatten()
 
+    def copied(self, endings: Sequence[int]) -> tuple["Suffixes", Int[Tensor, " row"]]:
+        """With these `endings` of each prefix, which may repeat, and the row that each new one copies."""
+        real = self._real[:, list(endings)]
+        return Suffixes(self.past, real.sum(-1)), self._grid[:, list(endings)][real]
+
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
         def padded(rows: Heads, grid: Tensor) -> Tensor:  # [prefix, head, ..., d_head]
             return rows.index_select(0, grid.flatten()).unflatten(0, grid.shape).movedim(-2, 1)

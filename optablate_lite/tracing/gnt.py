@@ -47,14 +47,13 @@ def trace_grid(
     batch = pack([fact.tokens for fact in clean.facts], engine.device, list(map(tuple, keys)))
     run = Recording(engine, batch, engine.place(corrupted.flatten(0, 1)[batch.cells], batch.positions))
     groups: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index, window in enumerate(windows):
+    for index, window in sorted(enumerate(windows), key=lambda x: (x[1].sites, x[1].layers.stop)):
         groups[window.position][window.layers.start].append(index)
     lost, size = clean.p.new_empty(len(clean.facts), len(windows)), max(1, _MAX_ENDINGS // len(clean.facts))
     for position, by_layer in groups.items():
-        past = Past.of(run.memory, batch, clean.starts[position])
+        rows = clean.suffixes(Past.of(run.memory, batch, clean.starts[position]))
         for first, indices in by_layer.items():
+            stream = run.streams[first][batch.grid[rows.prefixes, rows.positions]]
             for chosen in (indices[i : i + size] for i in range(0, len(indices), size)):
-                rows = clean.suffixes(past, len(chosen))
-                stream = run.streams[first][batch.grid[rows.prefixes, rows.positions]]
                 lost[:, chosen] = clean.lost(engine, first, stream, rows, [windows[i] for i in chosen])
     return lost

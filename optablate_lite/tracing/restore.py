@@ -1,7 +1,8 @@
 """A run with a corrupted subject, in which a window of attention or MLP outputs takes its clean values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -51,14 +52,15 @@ class CleanFacts:
         stops = {"last": self.lengths, "last_subject": stop, "all_subject": stop}
         along = torch.arange(self.tokens.shape[1], device=engine.device)
         self.at = {p: (self.starts[p][:, None] <= along) & (along < stops[p][:, None]) for p in POSITIONS}
+        self._last_tokens = self.suffixes(replace(self.prefix, lengths=self.lengths - 1))  # never to attend
         kept, self._index = self.at["last"] | self.at["all_subject"], torch.zeros_like(batch.grid)
         rows, self._index[kept] = batch.grid[kept].unique(return_inverse=True)
         self._outputs = {site: [x[rows] for x in outputs] for site, outputs in run.outputs.items()}
         held = [self._outputs["attn"], self._outputs["mlp"], *self.prefix.memory]
         self.nbytes = sum(x.nbytes for group in held for x in group)
 
-    def suffixes(self, past: Past, copies: int) -> Suffixes:
-        return Suffixes(past, (self.lengths - past.lengths)[:, None].expand(-1, copies))
+    def suffixes(self, past: Past) -> Suffixes:
+        return Suffixes(past, (self.lengths - past.lengths)[:, None])
 
     def without_subjects(self, position: str) -> Suffixes:
         """From the subject on, with one vector for all. Until `position`, one template's facts look alike."""
@@ -75,32 +77,68 @@ class CleanFacts:
     def lost(
         self, engine: Engine, first: int, stream: Stream, rows: Suffixes, windows: Sequence[Window]
     ) -> Float[Tensor, "fact window"]:
-        """max(0, p_clean − p), running on from layer `first` with a copy of each fact for each window."""
-        index = self._index[rows.prefixes, rows.positions]
-        places = torch.stack([self.at[w.position] for w in windows])[
-            rows.endings, rows.prefixes, rows.positions
-        ]
-
-        def restore(site: str, layer: int, output: Stream, kept: Tensor | slice) -> Stream:
-            if not any(active := [site in w.sites and layer in w.layers for w in windows]):
-                return output
-            chosen = (places & places.new_tensor(active)[rows.endings])[kept, None]
-            return torch.where(chosen, self._outputs[site][layer][index[kept]], output)
-
+        """max(0, p_clean − p), running on from layer `first`. The `windows` are of one position."""
+        run = _Branches(self, rows, windows)
         for layer in range(first, engine.n_layers):
-            last_only = layer == engine.n_layers - 1
-            z, kept = engine.heads(layer, stream, rows, last_only), rows.last if last_only else slice(None)
-            mid = stream[kept] + restore(
-                "attn", layer, engine.weights.blocks[layer].attn_out(z.flatten(1)), kept
+            z = engine.heads(layer, stream, run.rows, last_only := layer == engine.n_layers - 1)
+            if last_only:
+                stream, run.rows = stream[run.rows.last], self._last_tokens.copied([0] * run.count)[0]
+            stream, attn = run.restore(
+                "attn", layer, stream, engine.weights.blocks[layer].attn_out(z.flatten(1))
             )
-            stream = mid + restore(
-                "mlp", layer, engine.mlp(layer, stream[kept] if engine.parallel else mid), kept
+            mid = stream + attn
+            mlp = run.unless_restored(
+                "mlp", layer, partial(engine.mlp, layer), stream if engine.parallel else mid
             )
-        answers = self._answers.repeat_interleave(len(windows))[:, None]
-        p = engine.log_probs(stream).gather(1, answers).exp().view(-1, len(windows))
+            mid, mlp = run.restore("mlp", layer, mid, mlp)
+            stream = mid + mlp
+        p = engine.log_probs(stream).gather(1, self._answers[run.rows.prefixes, None]).exp()
         if not p.isfinite().all():
             raise ValueError("The answer's probability is NaN once the subject is corrupted.")
-        return (self.p[:, None] - p).clamp(min=0)
+        return (self.p[:, None] - p.view(len(self.p), -1)[:, run.endings]).clamp(min=0)
+
+    def output(self, site: str, layer: int, rows: Suffixes) -> Stream:
+        """Meaningless but at the subject and the last token."""
+        return self._outputs[site][layer][self._index[rows.prefixes, rows.positions]]
+
+
+class _Branches:
+    """Windows share one ending of each fact for as long as they have restored the same outputs."""
+
+    def __init__(self, clean: CleanFacts, rows: Suffixes, windows: Sequence[Window]) -> None:
+        (position,) = {window.position for window in windows}
+        self._clean, self._windows, self._at = clean, windows, clean.at[position]
+        self.rows, self.endings = rows, [0] * len(windows)
+
+    @property
+    def count(self) -> int:
+        return 1 + max(self.endings)
+
+    def restore(self, site: str, layer: int, stream: Stream, output: Stream) -> tuple[Stream, Stream]:
+        """Both in the rows of the endings that there are afterwards."""
+        keys = list(zip(self.endings, self._restoring(site, layer), strict=True))
+        kinds = list(dict.fromkeys(keys))
+        parents, active = zip(*kinds, strict=True)
+        if len(kinds) > self.count:
+            self.rows, origin = self.rows.copied(parents)
+            self.endings, stream, output = list(map(kinds.index, keys)), stream[origin], output[origin]
+        if not any(active):
+            return stream, output
+        chosen = self._places() & self._at.new_tensor(active)[self.rows.endings]
+        return stream, torch.where(chosen[:, None], self._clean.output(site, layer, self.rows), output)
+
+    def unless_restored(self, site: str, layer: int, by_row: Callable[[Stream], Stream], x: Stream) -> Stream:
+        """`by_row(x)`, but 0 in the rows that every window will overwrite."""
+        if not all(self._restoring(site, layer)):
+            return by_row(x)
+        free, output = ~self._places(), torch.zeros_like(x)
+        return output.index_put((free,), by_row(x[free])) if free.any() else output
+
+    def _restoring(self, site: str, layer: int) -> list[bool]:
+        return [site in window.sites and layer in window.layers for window in self._windows]
+
+    def _places(self) -> Tensor:
+        return self._at[self.rows.prefixes, self.rows.positions]
 
 
 def parts(facts: Sequence[Fact]) -> list[list[Fact]]:
