@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+_STRIDE = 8  # rows are spared so many at a time, since oneDNN compiles a kernel for each shape
+
 
 def _uses_onednn(device: torch.device) -> bool:
     """PyTorch's usual product packs the weight in every call, and on AMD leaves AVX-512 idle.
@@ -60,18 +62,33 @@ class Affine:
         return Affine(self.weight.to(dtype), self.bias, fine=dtype == torch.float32)
 
     def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
-        if not self._weight.is_mkldnn:
-            return torch.addmm(self.bias, x, self._weight)
-        result: Tensor = _Packed.apply(x, self)
+        result: Tensor = _Sparing.apply(x, self) if x.is_cpu else self.forward(x)
         return result
 
+    def forward(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
+        if self._weight.is_mkldnn:
+            return _product(x, self._weight, self.bias)
+        return torch.addmm(self.bias, x, self._weight)
 
-class _Packed(torch.autograd.Function):
+    def backward(self, gradient: Float[Tensor, "row d_out"]) -> Float[Tensor, "row d_in"]:
+        if self._weight.is_mkldnn:
+            return _product(gradient, self._transposed, None)
+        return gradient @ self._weight.T
+
+
+class _Sparing(torch.autograd.Function):
+    """Passes over rows whose gradient is 0, as a third of them are in tracing."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, affine: Affine) -> Tensor:
-        ctx.affine = affine
-        return _product(x, affine._weight, affine.bias)
+        ctx.affine, ctx.shape = affine, x.shape
+        return affine.forward(x)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _product(gradients[0], ctx.affine._transposed, None), None
+        gradient = gradients[0]
+        idle = torch.linalg.vector_norm(gradient, dim=1) == 0
+        if (spared := int(idle.sum()) // _STRIDE * _STRIDE) in (0, len(idle)):
+            return ctx.affine.backward(gradient), None
+        rows = idle.argsort(stable=True)[:-spared]
+        return gradient.new_zeros(ctx.shape).index_copy_(0, rows, ctx.affine.backward(gradient[rows])), None

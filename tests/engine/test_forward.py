@@ -55,11 +55,13 @@ def test_a_components_own_value_changes_nothing_and_another_does(engine):
         assert not torch.allclose(run.ablated(component, -run.value(component)), run.log_probs(), atol=1e-3)
 
 
-@pytest.mark.parametrize("onednn", {False, affine._uses_onednn(CPU)})
-def test_a_product_is_exact_and_its_gradient_close(monkeypatch, onednn):
+@pytest.mark.parametrize("onednn", {False, torch.backends.cpu.get_cpu_capability().startswith("AVX")})
+@pytest.mark.parametrize("idle", [0, 11, 16])
+def test_a_product_is_exact_and_its_gradient_close(monkeypatch, onednn, idle):
     monkeypatch.setattr(affine, "_uses_onednn", lambda device: onednn)
     generator = torch.Generator().manual_seed(0)
-    x, weight, bias, back = (torch.randn(s, generator=generator) for s in [(7, 20), (20, 9), (9,), (7, 9)])
+    x, weight, bias, back = (torch.randn(s, generator=generator) for s in [(16, 20), (20, 9), (9,), (16, 9)])
+    back[torch.randperm(16, generator=generator)[:idle]] = 0
     product = affine.Affine(weight, bias)
     y = product(x.requires_grad_())
     torch.testing.assert_close(y, x @ weight + bias)
