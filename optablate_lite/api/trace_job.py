@@ -119,12 +119,19 @@ class TraceJob(Job[Engine]):
     def _vectors(self, runner: Runner, mean: Tensor) -> dict[str, Tensors]:
         """Each window's vector gets just the training that the one for restoring nothing gets."""
         trainer, budget = Trainer(self.engine, self.splits["train"], self.splits["validation"]), self.budget
-        start = runner.stage("start", {"vector": partial(trainer.fit, mean, NOTHING, budget.start)})["vector"]
+
+        def common(state: Checkpoint) -> Tensors:
+            first = float(trainer.validation_losses(mean, [NOTHING]))
+            fit = trainer.fit(mean, first, NOTHING, budget.start, state)
+            return fit | {"losses": trainer.validation_losses(fit["vector"], list(self.windows.values()))}
+
+        start = runner.stage("start", {"vector": common})["vector"]
+        first = dict(zip(self.windows, start["losses"].tolist(), strict=True))
 
         def unit(name: str, state: Checkpoint) -> Tensors:
             # On the same batches the inert window would score exactly 0, and so show nothing.
             window, skip = self.windows[name], budget.vectors.schedule.steps * (name == "inert")
-            fit = trainer.fit(start["vector"], window, budget.vectors, state, skip)
+            fit = trainer.fit(start["vector"], first[name], window, budget.vectors, state, skip)
             return fit | {
                 "lost": self._on_test(lambda part: lost_with(self.engine, part, fit["vector"], window))
             }

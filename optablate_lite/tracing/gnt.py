@@ -40,6 +40,7 @@ def trace_grid(
     """The probability lost under each window.
 
     A window changes nothing below its first layer or before its first position. All that is run once.
+    Windows that begin alike are kept together, so that they share a run until they differ.
     """
     keys = [
         [i if at >= f.subject.start else -1 for at in range(len(f.tokens))] for i, f in enumerate(clean.facts)

@@ -15,6 +15,7 @@ from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
 from optablate_lite.optimize.steps import Recent, Rule, Vector, adam
 from optablate_lite.tasks.facts import Fact
+from optablate_lite.tracing.gnt import trace_grid
 from optablate_lite.tracing.restore import CleanFacts, Embeddings, Window, parts
 
 CACHE_BYTES = 1_500_000_000  # of clean runs of training facts; the rest are computed again
@@ -74,12 +75,20 @@ class Trainer:
     def _validation(self) -> list[CleanFacts]:
         return [CleanFacts(self.engine, part) for part in parts(self._validation_facts)]
 
+    def validation_losses(self, vector: Vector, windows: Sequence[Window]) -> Float[Tensor, " window"]:
+        """All at once, which costs a fraction of one window after another."""
+        engine = self.engine
+        lost = [
+            trace_grid(engine, part, with_vector(engine, part, vector), windows) for part in self._validation
+        ]
+        return torch.cat(lost).mean(0)
+
     def fit(
-        self, start: Vector, window: Window, fit: VectorFit, state: Checkpoint, skip: int = 0
+        self, start: Vector, first: float, window: Window, fit: VectorFit, state: Checkpoint, skip: int = 0
     ) -> dict[str, Tensor]:
         """The `vector` that is best on validation facts, and the `curve` of each check's step and loss.
 
-        The first `skip` batches are passed over.
+        `first` is the validation loss of `start`. The first `skip` batches are passed over.
         """
 
         def gradients(vector: Vector, step: int) -> Float[Tensor, "fact d_model"]:
@@ -90,7 +99,7 @@ class Trainer:
             lost = [lost_with(self.engine, part, vector, window) for part in self._validation]
             return float(torch.cat(lost).mean())
 
-        first, rule = validate(start), fit.rule(self.engine.weights.embed)
+        rule = fit.rule(self.engine.weights.embed)
         best, curve = descend(start, first, gradients, validate, rule, fit.schedule, state)
         return {"vector": best, "curve": torch.cat([curve.new_tensor([[0, first]]), curve[:, :2]])}
 

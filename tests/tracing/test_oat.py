@@ -15,7 +15,8 @@ def facts(model, task, facts_of):
 
 def train(engine, facts, fit):
     trainer = oat.Trainer(engine, facts, facts)
-    return trainer.fit(oat.mean_subject(engine, facts), NOTHING, fit, Checkpoint())
+    first = trainer.validation_losses(mean := oat.mean_subject(engine, facts), [NOTHING])
+    return trainer.fit(mean, float(first), NOTHING, fit, Checkpoint())
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [("fast", 0.012), ("scaled_adam", 0.2)])

@@ -7,7 +7,7 @@ from optablate_lite.engine.models import checked_engine
 from optablate_lite.tasks.facts import encode_facts
 from optablate_lite.tasks.task import Encoder
 from optablate_lite.tracing.gnt import noise, trace_grid, with_noise
-from optablate_lite.tracing.oat import fact_gradients, lost_with
+from optablate_lite.tracing.oat import fact_gradients, lost_with, with_vector
 from optablate_lite.tracing.restore import NOTHING, POSITIONS, SITES, CleanFacts, Window
 
 WINDOWS = [Window.around(*cell, 3) for cell in itertools.product(SITES, POSITIONS, (1, 3), range(3))]
@@ -34,6 +34,15 @@ def test_noise_and_a_vector_lose_what_they_do_under_hooks(any_model, facts_of, h
         ]
         found = [noisy[row, index], lost_with(engine, clean, vector, window)[row]]
         assert found == pytest.approx(expected, rel=0.005, abs=1e-5)
+
+
+def test_a_windows_result_does_not_depend_on_those_that_it_shares_a_run_with(model, engine, facts_of):
+    clean, vector = CleanFacts(engine, encoded(model, facts_of(model))[-30:]), engine.weights.embed[5]
+    windows = [*WINDOWS, NOTHING, Window(SITES, "last", range(3)), Window(SITES, "all_subject", range(2))]
+    alone = torch.stack([lost_with(engine, clean, vector, window) for window in windows], dim=1)
+    assert torch.allclose(
+        trace_grid(engine, clean, with_vector(engine, clean, vector), windows), alone, atol=1e-6
+    )
 
 
 def test_a_facts_result_does_not_depend_on_its_batch(model, engine, facts_of):
