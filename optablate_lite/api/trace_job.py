@@ -1,4 +1,4 @@
-"""A tracing job as stages of units: known facts, fixed corruptions, a first vector, then each window's."""
+"""A tracing job as stages of units: known facts, a first vector, each window's, and then the noise."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -85,16 +85,16 @@ class TraceJob(Job[Engine]):
         }
         clean = runner.stage("clean", {"test": lambda _: {"p": self._on_test(lambda part: part.p)}})["test"]
         lost, fits, mean = {}, {}, mean_subject(self.engine, self.splits["train"])
-        if "gnt" in self.methods:
-            draws = {str(draw): partial(self._noisy, draw) for draw in range(budget.draws)}
-            lost["gnt"] = torch.stack(
-                [found["lost"] for found in runner.stage("noise", draws).values()]
-            ).mean(0)
         if "oat" in self.methods:
             unit = partial(self._grid, lambda part: with_vector(self.engine, part, mean))
             lost["mean"] = runner.stage("mean", {"subject": unit})["subject"]["lost"]
             fits = self._vectors(runner, mean)
             lost["oat"] = torch.stack([fits[name]["lost"] for name in self.windows], dim=1)
+        if "gnt" in self.methods:
+            draws = {str(draw): partial(self._noisy, draw) for draw in range(budget.draws)}
+            lost["gnt"] = torch.stack(
+                [found["lost"] for found in runner.stage("noise", draws).values()]
+            ).mean(0)
         losses = {
             f"{method}/{name}": column.contiguous().cpu().numpy()
             for method, table in lost.items()
@@ -119,24 +119,31 @@ class TraceJob(Job[Engine]):
     def _vectors(self, runner: Runner, mean: Tensor) -> dict[str, Tensors]:
         """Each window's vector gets just the training that the one for restoring nothing gets."""
         trainer, budget = Trainer(self.engine, self.splits["train"], self.splits["validation"]), self.budget
+        windows = list(self.windows.values())
 
         def common(state: Checkpoint) -> Tensors:
             first = float(trainer.validation_losses(mean, [NOTHING]))
             fit = trainer.fit(mean, first, NOTHING, budget.start, state)
-            return fit | {"losses": trainer.validation_losses(fit["vector"], list(self.windows.values()))}
+            return fit | {"losses": trainer.validation_losses(fit["vector"], windows)}
 
-        start = runner.stage("start", {"vector": common})["vector"]
-        first = dict(zip(self.windows, start["losses"].tolist(), strict=True))
+        def untrained(_: Checkpoint) -> Tensors:
+            return {"vector": mean, "losses": trainer.validation_losses(mean, windows)}
+
+        starts = runner.stage("start", {"vector": common, "mean": untrained})
 
         def unit(name: str, state: Checkpoint) -> Tensors:
             # On the same batches the inert window would score exactly 0, and so show nothing.
             window, skip = self.windows[name], budget.vectors.schedule.steps * (name == "inert")
-            fit = trainer.fit(start["vector"], first[name], window, budget.vectors, state, skip)
+            # The first vector can rely on the very outputs that a window replaces.
+            index = list(self.windows).index(name)
+            start = min(starts["vector"], starts["mean"], key=lambda start: float(start["losses"][index]))
+            first = float(start["losses"][index])
+            fit = trainer.fit(start["vector"], first, window, budget.vectors, state, skip)
             return fit | {
                 "lost": self._on_test(lambda part: lost_with(self.engine, part, fit["vector"], window))
             }
 
-        return {"start": start} | runner.stage(
+        return {"start": starts["vector"]} | runner.stage(
             "vectors", {name: partial(unit, name) for name in self.windows}
         )
 

@@ -165,7 +165,7 @@ class TracingBudget:
     test_facts: int
     draws: int  # of the noise
     start: VectorFit  # from the mean, with nothing restored
-    vectors: VectorFit  # from there, for each window and for restoring nothing alike
+    vectors: VectorFit  # from the better of the two, for each window and for restoring nothing alike
 
 
 TRACING = {

@@ -9,6 +9,7 @@ import optablate_lite as oa
 from optablate_lite.experiments.tracing import sharpness
 from optablate_lite.runs import budgets, units
 from optablate_lite.tasks.facts import encode_facts
+from optablate_lite.tracing.oat import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +59,22 @@ def test_training_beats_the_mean_on_test_facts(trace, monkeypatch):
     monkeypatch.setitem(budgets.TRACING, "test", replace(small, start=longer))
     result = trace(methods="oat")
     assert result.losses().mean() < 0.9 * result.losses(method="mean").mean()
+
+
+def test_each_window_starts_from_whichever_vector_suits_it_better(trace, monkeypatch):
+    begun, fit = [], Trainer.fit
+
+    def recorded(self, start, first, window, *rest):
+        begun.append((self, start, first, window))
+        return fit(self, start, first, window, *rest)
+
+    monkeypatch.setattr(Trainer, "fit", recorded)
+    result = trace(sites=None, positions=None, windows=[1, 3], methods="oat")
+    vectors = [torch.tensor(result.vector(name)) for name in ("start", "mean")]
+    for trainer, start, first, window in begun[1:]:
+        losses = [float(trainer.validation_losses(vector, [window])) for vector in (start, *vectors)]
+        assert [losses[0], min(losses[1:])] == pytest.approx([first, first], abs=1e-6)
+    assert all(any(start.equal(vector) for _, start, _, _ in begun[1:]) for vector in vectors)
 
 
 def test_a_panel_depends_neither_on_the_others_nor_on_the_order_of_facts(result, trace, model, facts_of):
