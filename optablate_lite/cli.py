@@ -360,11 +360,11 @@ def _on_file(
     **options: object,
 ) -> None:
     from optablate_lite.api import summary
-    from optablate_lite.engine.models import load_model
+    from optablate_lite.engine.models import load_raw
 
     with _reporting():
         read(file)  # so that a bad file is refused without waiting for the model
-        result = job(load_model(model, device), file, **options)
+        result = job(load_raw(model, device), file, **options)
         print(f"{summary.summarize(result)}\nSaved in {options['out']}")
 
 

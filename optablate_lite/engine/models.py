@@ -38,6 +38,14 @@ def choose_device(name: str | None) -> torch.device:
 
 def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     """A TransformerLens model in fp32 and compatibility mode, by Hugging Face name or from a folder."""
+    model = load_raw(name, device)
+    with warnings.catch_warnings(action="ignore"):
+        model.enable_compatibility_mode(disable_warnings=True)
+    return model.eval()
+
+
+def load_raw(name: str | Path, device: str | None) -> Model:
+    """Enough for the engine, without compatibility mode's copies of the weights."""
     chosen = choose_device(device)
     from transformer_lens.model_bridge import TransformerBridge
     from transformers.utils import logging
@@ -47,7 +55,6 @@ def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     try:
         with warnings.catch_warnings(action="ignore"):
             model = TransformerBridge.boot_transformers(str(name), device=chosen, dtype=torch.float32)
-            model.enable_compatibility_mode(disable_warnings=True)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"Cannot load model {str(name)!r}. Give a Hugging Face name, such as gpt2, gpt2-medium or "

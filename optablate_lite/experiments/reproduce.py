@@ -17,7 +17,7 @@ from optablate_lite.api.lenses import run_lenses
 from optablate_lite.api.report import write_report
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
-from optablate_lite.engine.models import load_model
+from optablate_lite.engine.models import load_model, load_raw
 from optablate_lite.experiments.circuits import CURVES, curve_jobs
 from optablate_lite.experiments.lenses import (
     LAYERS,
@@ -86,7 +86,7 @@ def _tracing(request: Request) -> Iterator[Result]:
 
     def run(model: str) -> Result:
         name = Path(model).resolve().name
-        job = tracing_job(load_model(model, request.device), name, rows, budget, request.seed)
+        job = tracing_job(load_raw(model, request.device), name, rows, budget, request.seed)
         return TraceResult(job.run(_label(job, "tracing", name), request.out / name, True, request.scheduler))
 
     return map(run, request.models(list(PANELS)))
@@ -95,7 +95,7 @@ def _tracing(request: Request) -> Iterator[Result]:
 def _tracing_samples(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.TRACING)
     rows = read_facts((request.data_dir or _SAMPLES) / "facts.csv")
-    job = samples_job(load_model(request.model or "gpt2", request.device), rows, budget, request.seed)
+    job = samples_job(load_raw(request.model or "gpt2", request.device), rows, budget, request.seed)
     yield TraceResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
 
 
@@ -104,7 +104,7 @@ def _lenses(request: Request) -> Iterator[Result]:
 
     def run(model: str) -> Result:
         name = Path(model).resolve().name
-        job = lenses_job(load_model(model, request.device), name, texts, budget, request.seed)
+        job = lenses_job(load_raw(model, request.device), name, texts, budget, request.seed)
         return run_lenses(job, _label(job, "lenses", name), request.out / name, True, request.scheduler)
 
     return map(run, request.models(list(LAYERS)))
@@ -113,7 +113,7 @@ def _lenses(request: Request) -> Iterator[Result]:
 def _lens_samples(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.LENSES)
     texts = read_documents((request.data_dir or _SAMPLES) / "text.txt")
-    model = load_model(request.model or "gpt2", request.device)
+    model = load_raw(request.model or "gpt2", request.device)
     for step in SAMPLE_LAYERS:
         job = lens_samples_job(model, step, _SMALL_LENSES, texts, budget, request.seed)
         yield run_lenses(job, _label(job, request.name, step), request.out / step, True, request.scheduler)
@@ -122,7 +122,7 @@ def _lens_samples(request: Request) -> Iterator[Result]:
 def _elicitation(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.ELICITATION)
     (model,), sets = request.models(["gpt2-large"]), public_examples(request.data_dir)
-    name, loaded = Path(model).resolve().name, load_model(model, request.device)
+    name, loaded = Path(model).resolve().name, load_raw(model, request.device)
 
     def fit() -> LensResult:
         texts, folder = web_text(request.data_dir), f"{name}-lenses"
@@ -141,7 +141,7 @@ def _elicitation(request: Request) -> Iterator[Result]:
 def _elicitation_samples(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.ELICITATION)
     examples = read_examples((request.data_dir or _SAMPLES) / "examples.csv")
-    model = load_model(request.model or "gpt2", request.device)
+    model = load_raw(request.model or "gpt2", request.device)
     job = ElicitJob(model, [examples], _SMALL_LENSES, budget, request.seed)
     job.settings["data"]["source"] = "data/samples/examples.csv"
     yield ElicitResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
