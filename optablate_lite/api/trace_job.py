@@ -86,9 +86,9 @@ class TraceJob(Job[Engine]):
         clean = runner.stage("clean", {"test": lambda _: {"p": self._on_test(lambda part: part.p)}})["test"]
         lost, fits, mean = {}, {}, mean_subject(self.engine, self.splits["train"])
         if "oat" in self.methods:
+            fits = self._vectors(runner, mean)
             unit = partial(self._grid, lambda part: with_vector(self.engine, part, mean))
             lost["mean"] = runner.stage("mean", {"subject": unit})["subject"]["lost"]
-            fits = self._vectors(runner, mean)
             lost["oat"] = torch.stack([fits[name]["lost"] for name in self.windows], dim=1)
         if "gnt" in self.methods:
             draws = {str(draw): partial(self._noisy, draw) for draw in range(budget.draws)}

@@ -61,7 +61,10 @@ def fact_gradients(
 
 
 class Trainer:
-    """Every vector meets the same batches in the same order, so that each clean run is computed once."""
+    """Every vector meets the same batches in the same order, so that each clean run is computed once.
+
+    Its losses only steer and choose, so they are in the engine's `search_dtype`.
+    """
 
     def __init__(self, engine: Engine, train: Sequence[Fact], validation: Sequence[Fact]) -> None:
         self.engine, self._train, self._validation_facts = engine, train, validation
@@ -73,11 +76,11 @@ class Trainer:
 
     @cached_property
     def _validation(self) -> list[CleanFacts]:
-        return [CleanFacts(self.engine, part) for part in parts(self._validation_facts)]
+        return [CleanFacts(self._rough, part) for part in parts(self._validation_facts)]
 
     def validation_losses(self, vector: Vector, windows: Sequence[Window]) -> Float[Tensor, " window"]:
         """All at once, which costs a fraction of one window after another."""
-        engine = self.engine
+        engine = self._rough
         lost = [
             trace_grid(engine, part, with_vector(engine, part, vector), windows) for part in self._validation
         ]
@@ -96,7 +99,7 @@ class Trainer:
             return torch.cat([fact_gradients(self._rough, part, vector, window) for part in batch])
 
         def validate(vector: Vector) -> float:
-            lost = [lost_with(self.engine, part, vector, window) for part in self._validation]
+            lost = [lost_with(self._rough, part, vector, window) for part in self._validation]
             return float(torch.cat(lost).mean())
 
         rule = fit.rule(self.engine.weights.embed)

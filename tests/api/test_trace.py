@@ -73,7 +73,7 @@ def test_each_window_starts_from_whichever_vector_suits_it_better(trace, monkeyp
     vectors = [torch.tensor(result.vector(name)) for name in ("start", "mean")]
     for trainer, start, first, window in begun[1:]:
         losses = [float(trainer.validation_losses(vector, [window])) for vector in (start, *vectors)]
-        assert [losses[0], min(losses[1:])] == pytest.approx([first, first], abs=1e-6)
+        assert [losses[0], min(losses[1:])] == pytest.approx([first, first], abs=1e-4)
     assert all(any(start.equal(vector) for _, start, _, _ in begun[1:]) for vector in vectors)
 
 
