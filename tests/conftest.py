@@ -80,6 +80,11 @@ def load(model_folder):
     return load
 
 
+@pytest.fixture(params=[0, 10**6], ids=["grid", "mask"])
+def either_attention(request, monkeypatch):
+    monkeypatch.setattr("optablate_lite.engine.suffixes._FEW", request.param)
+
+
 @pytest.fixture(scope="session")
 def model(load):
     return load()

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from optablate_lite.engine.batch import Batch, Heads
 
 Memory = list[tuple[Heads, Heads]]  # each layer's keys, already rotated, and values
+_FEW = 400  # keys
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,26 @@ class Suffixes:
         return Suffixes(self.past, real.sum(-1)), self._grid[:, list(endings)][real]
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
+        """A few rows all meet each other under a mask, which costs less than laying them out in a grid."""
+        old_k, old_v = self.past.memory[layer]
+        if len(k) + len(old_k) > _FEW:
+            return self._attend_in_grid(layer, q, k, v, last_only)
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, torch.cat([old_k, k]), torch.cat([old_v, v])))
+        mask = self._mask[self.last] if last_only else self._mask
+        return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
+
+    @cached_property
+    def _mask(self) -> Float[Tensor, "row key"]:
+        """0 where a row sees a key, among the past's and then the rows' own."""
+        old, grid = len(self.past.memory[0][0]), self._grid[self.prefixes, self.endings]
+        steps = torch.arange(max(grid.shape[1], self.past.grid.shape[1]), device=grid.device)
+        lengths = self.past.lengths[self.prefixes, None]
+        earlier = self.past.grid[self.prefixes].gather(1, steps.minimum(lengths - 1))
+        own = grid.gather(1, steps.minimum(self.positions[:, None] - lengths))
+        hidden = torch.full((len(grid), old + len(grid)), -torch.inf, device=grid.device)
+        return hidden.scatter_(1, torch.cat([earlier, old + own], 1), 0)
+
+    def _attend_in_grid(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
         def padded(rows: Heads, grid: Tensor) -> Tensor:  # [prefix, head, ..., d_head]
             return rows.index_select(0, grid.flatten()).unflatten(0, grid.shape).movedim(-2, 1)
 

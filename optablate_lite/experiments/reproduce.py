@@ -1,5 +1,6 @@
 """Runs an experiment by name."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -87,6 +88,8 @@ def _tracing(request: Request) -> Iterator[Result]:
     def run(model: str) -> Result:
         name = Path(model).resolve().name
         job = tracing_job(load_raw(model, request.device), name, rows, budget, request.seed)
+        job.model = None  # the engine is enough, and GPT-2 large's own weights are 4 GB more
+        gc.collect()
         return TraceResult(job.run(_label(job, "tracing", name), request.out / name, True, request.scheduler))
 
     return map(run, request.models(list(PANELS)))

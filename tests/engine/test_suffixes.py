@@ -7,7 +7,7 @@ from optablate_lite.engine.suffixes import Past, Suffixes
 
 
 @pytest.mark.parametrize("endings", [[(7,), (8, 9, 10), (11, 7)], [(4,)]])
-def test_endings_that_share_a_prefix_predict_what_whole_prompts_do(any_model, endings):
+def test_endings_that_share_a_prefix_predict_what_whole_prompts_do(any_model, endings, either_attention):
     engine, memory = checked_engine(any_model), []
     prompts, lengths = [(0, 5, 6, 3), (0, 5, 9), (0, 2, 2, 2, 2, 1)], [4, 1, 5]
     batch = pack(prompts, engine.device)

@@ -70,7 +70,9 @@ def test_the_subjects_own_embedding_loses_nothing(model, engine, facts_of):
 
 
 @pytest.mark.parametrize("position", POSITIONS)
-def test_facts_that_share_rows_keep_their_own_losses_and_gradients(model, engine, facts_of, position):
+def test_facts_that_share_rows_keep_their_own_losses_and_gradients(
+    model, engine, facts_of, position, either_attention
+):
     def run(facts):
         vector, window = engine.weights.embed[5].clone().requires_grad_(), Window(SITES, position, range(1))
         lost = lost_with(engine, clean := CleanFacts(engine, facts), vector, window)
