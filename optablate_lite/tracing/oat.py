@@ -76,7 +76,10 @@ class Trainer:
 
     @cached_property
     def _validation(self) -> list[CleanFacts]:
-        return [CleanFacts(self._rough, part) for part in parts(self._validation_facts)]
+        return self._clean(self._validation_facts)
+
+    def _clean(self, facts: Sequence[Fact]) -> list[CleanFacts]:
+        return [CleanFacts(self._rough, part, self.engine.search_dtype) for part in parts(facts)]
 
     def validation_losses(self, vector: Vector, windows: Sequence[Window]) -> Float[Tensor, " window"]:
         """All at once, which costs a fraction of one window after another."""
@@ -111,4 +114,4 @@ class Trainer:
         total, size = len(self._train), min(_BATCH, len(self._train))
         first = step % math.ceil(total / size) * size
         facts = [self._train[index % total] for index in range(first, first + size)]
-        return self._kept.get(first, lambda: [CleanFacts(self._rough, part) for part in parts(facts)])
+        return self._kept.get(first, lambda: self._clean(facts))

@@ -40,7 +40,8 @@ class CleanFacts:
     """What a corrupted run needs of the clean one: the subject's prefix, and what may be restored."""
 
     @torch.no_grad()
-    def __init__(self, engine: Engine, facts: Sequence[Fact]) -> None:
+    def __init__(self, engine: Engine, facts: Sequence[Fact], dtype: torch.dtype = torch.float32) -> None:
+        """Outputs are kept in `dtype`, which loses nothing if the engine multiplies in it."""
         self.facts, batch = facts, pack([fact.tokens for fact in facts], engine.device)
         self.tokens, run = batch.tokens[batch.grid], Recording(engine, batch)
         columns = [(f.subject.start, f.subject.stop, len(f.tokens), f.answer) for f in facts]
@@ -55,7 +56,7 @@ class CleanFacts:
         self._last_tokens = self.suffixes(replace(self.prefix, lengths=self.lengths - 1))  # never to attend
         kept, self._index = self.at["last"] | self.at["all_subject"], torch.zeros_like(batch.grid)
         rows, self._index[kept] = batch.grid[kept].unique(return_inverse=True)
-        self._outputs = {site: [x[rows] for x in outputs] for site, outputs in run.outputs.items()}
+        self._outputs = {site: [x[rows].to(dtype) for x in outputs] for site, outputs in run.outputs.items()}
         held = [self._outputs["attn"], self._outputs["mlp"], *self.prefix.memory]
         self.nbytes = sum(x.nbytes for group in held for x in group)
 
@@ -99,7 +100,7 @@ class CleanFacts:
 
     def output(self, site: str, layer: int, rows: Suffixes) -> Stream:
         """Meaningless but at the subject and the last token."""
-        return self._outputs[site][layer][self._index[rows.prefixes, rows.positions]]
+        return self._outputs[site][layer][self._index[rows.prefixes, rows.positions]].float()
 
 
 class _Branches:

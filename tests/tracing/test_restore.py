@@ -45,6 +45,14 @@ def test_a_windows_result_does_not_depend_on_those_that_it_shares_a_run_with(mod
     )
 
 
+def test_outputs_kept_in_the_precision_of_their_products_lose_nothing(model, engine, facts_of):
+    rough, facts = engine.rounded(engine.search_dtype), encoded(model, facts_of(model))[-30:]
+    whole, lean = (CleanFacts(rough, facts, dtype) for dtype in (torch.float32, engine.search_dtype))
+    lost = [trace_grid(rough, c, with_noise(rough, c, torch.ones(1), 0, 0), WINDOWS) for c in (whole, lean)]
+    assert lost[0].any()
+    assert torch.allclose(*lost, atol=1e-5)
+
+
 def test_a_facts_result_does_not_depend_on_its_batch(model, engine, facts_of):
     def lost(facts):
         clean = CleanFacts(engine, facts)
