@@ -128,11 +128,12 @@ def test_the_readme_quotes_the_stored_circuits(search, ablation, sizes):
     assert " | ".join(cells) in (data.parent / "README.md").read_text()
 
 
-def test_the_readme_quotes_the_stored_peaks():
-    table = oa.load_run(STORED / "tracing" / "gpt2").table
+@pytest.mark.parametrize(("name", "said"), [("gpt2", "GPT-2 small"), ("gpt2-large", "large")])
+def test_the_readme_quotes_the_stored_peaks(name, said):
+    table = oa.load_run(STORED / "tracing" / name).table
     peak = table.query("site == 'attn' and position == 'last' and window == 5").groupby("method").aie.max()
     readme = " ".join((STORED.parents[1] / "README.md").read_text().split())
-    assert f"{peak.oat:.0%} when the best constant hides it, and {peak.gnt:.0%} when noise does" in readme
+    assert f"{peak.oat:.0%} against {peak.gnt:.0%} on {said}" in readme
 
 
 def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
