@@ -46,7 +46,9 @@ def test_every_control_of_an_explorer_answers_the_keyboard(visit, site, name, th
         assert frame.evaluate("document.documentElement.classList.contains('dark')") == (theme == "dark")
         controls = frame.locator(":is(select, input, button, [tabindex]):not(:disabled, [tabindex='-1'])")
         assert controls.count() > 0
+        # The first menu goes last, since another model may leave the rest with nothing to choose.
+        ordered = sorted(controls.all(), key=lambda control: control.get_attribute("id") == "menu0")
         # A button may ask for what is shown already, so it gets another try after the others.
-        idle = [control for control in controls.all() if not answers(frame, control)]
+        idle = [control for control in ordered if not answers(frame, control)]
         assert [control for control in idle if not answers(frame, control)] == []
     assert faults == []
