@@ -16,7 +16,7 @@ from optablate_lite.lenses.faithfulness import Intervened, basis_changes, random
 from optablate_lite.lenses.fit import Fitter
 from optablate_lite.lenses.lens import LEARNED, Weights, translator
 from optablate_lite.lenses.moments import Regression
-from optablate_lite.lenses.samples import LastTokens, TrainingSamples
+from optablate_lite.lenses.samples import LastTokens, Samples, TrainingSamples
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.budgets import LensBudget
 from optablate_lite.runs.files import Results
@@ -114,21 +114,20 @@ class LensJob(Job[Engine]):
         found = runner.stage("tuned", {str(i): partial(tuned, i) for i in self.layers.get("tuned", [])})
         return fits | {f"tuned/{layer}": fit for layer, fit in found.items()}
 
-    @cached_property
-    def _samples(self) -> TrainingSamples:
+    def _samples(self, engine: Engine) -> TrainingSamples:
         layers, budget = sorted({i for lens in LEARNED for i in self.layers.get(lens, [])}), self.budget
-        return TrainingSamples(
-            self.engine,
-            self.windows["train"].tokens,
-            layers,
-            budget.positions,
-            budget.batch,
-            budget.shortlist,
-        )
+        windows = self.windows["train"].tokens
+        return TrainingSamples(engine, windows, layers, budget.positions, budget.batch, budget.shortlist)
 
     @cached_property
     def _fitter(self) -> Fitter:
-        return Fitter(self._samples, LastTokens(self.engine, self.windows["validation"].tokens), self.seed)
+        samples = self._samples(self.engine.rounded(self.engine.search_dtype))
+        return Fitter(samples, LastTokens(self.engine, self.windows["validation"].tokens), self.seed)
+
+    @cached_property
+    def _for_moments(self) -> list[Samples]:
+        """Run in fp32, since they set the directions of interventions."""
+        return list(self._samples(self.engine).first(_MOMENT_SAMPLES * self.engine.d_model))
 
     def _means(self, _: Checkpoint) -> Tensors:
         windows = self.windows["train"].tokens[: self.budget.mean_windows]
@@ -152,7 +151,7 @@ class LensJob(Job[Engine]):
             [x for x in LEARNED if layer in self.layers.get(x, [])],
         )
         lenses = {name: translator(engine, weights, name, layer) for name in names}
-        streams = [x.streams[layer].float() for x in self._samples.first(_MOMENT_SAMPLES * engine.d_model)]
+        streams = [x.streams[layer].float() for x in self._for_moments]
         fits = {name: Regression.of((x, lens(x)) for x in streams) for name, lens in lenses.items()}
         windows = Intervened(engine, self.windows["test"].tokens[: budget.intervened_windows], layer)
         generator = torch.Generator().manual_seed(stable_hash(self.seed, "directions", layer))

@@ -34,11 +34,13 @@ class LensFit:
 
 
 class Fitter:
-    """The start and the coordinates go in the checkpoint, since eigenvectors differ between machines."""
+    """Steps run on the engine of the `samples`, which may round, and checks on that of the `validation`.
+
+    The start and the coordinates go in the checkpoint, since eigenvectors differ between machines.
+    """
 
     def __init__(self, samples: TrainingSamples, validation: LastTokens, seed: int) -> None:
-        self.samples, self.validation, self.seed, self.engine = samples, validation, seed, samples.engine
-        self.rough = self.engine.rounded(self.engine.search_dtype)
+        self.samples, self.validation, self.seed, self.engine = samples, validation, seed, validation.engine
 
     def tuned(self, layer: int, fit: LensFit, state: Checkpoint) -> Fit:
         """Starts from a regression onto the last stream, whose length the final norm makes irrelevant."""
@@ -63,7 +65,7 @@ class Fitter:
 
     def oca(self, layer: int, means: Tensor, later: Tensor, fit: LensFit, state: Checkpoint) -> Fit:
         """Starts from the mean attention outputs, or from a `later` layer's vectors where it has them."""
-        lens = partial(without_attention, self.rough)
+        lens = partial(without_attention, self.samples.engine)
         if not state:
             warm = torch.cat([means[layer : len(means) - len(later)], later])
             state.update(self._best(without_attention, layer, [means[layer:], warm]))
