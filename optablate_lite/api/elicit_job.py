@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from optablate_lite.lenses.elicitation import among_labels, last_streams
 from optablate_lite.lenses.lens import LEARNED, layers_of, translator
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.budgets import ElicitBudget
-from optablate_lite.runs.files import Results
+from optablate_lite.runs.files import Arrays, Results
 from optablate_lite.runs.runner import Runner
 from optablate_lite.runs.units import Tensors
 from optablate_lite.tasks.few_shot import CONDITIONS, Examples, draw_groups, label_tokens
@@ -33,9 +33,10 @@ class ElicitJob(Job[Engine]):
     ) -> None:
         super().__init__("elicit", model, checked_engine(model), budget, seed)
         encoder, self.weights = Encoder(model), fitted_weights(self, fitted)
-        self.lenses = [(lens, i) for lens in LEARNED for i in layers_of(self.engine, self.weights, lens)]
-        if not self.lenses:
+        lenses = [(lens, i) for lens in LEARNED for i in layers_of(self.engine, self.weights, lens)]
+        if not lenses:
             raise ValueError("That run has neither a tuned nor an OCA lens. Fit one with `lens fit`.")
+        self.readers = [("model", self.engine.n_layers), *lenses]
         self.labels = {each.name: label_tokens(encoder, each) for each in sets}
         self.groups = {
             x.name: draw_groups(encoder, x, budget.prefixes, budget.queries, self.seed) for x in sets
@@ -67,25 +68,28 @@ class ElicitJob(Job[Engine]):
         )
 
     def work(self, runner: Runner) -> Results:
-        units = {
-            f"{name}.{demos}": partial(self._read, name, demos)
-            for name in self.groups
-            for demos in CONDITIONS
-        }
-        arrays = {
-            key.replace(".", "/"): x["scores"].cpu().numpy() for key, x in runner.stage("read", units).items()
-        }
-        arrays |= {
-            f"{name}/labels": np.array([g.labels for g in groups]) for name, groups in self.groups.items()
-        }
-        readers = [("model", self.engine.n_layers), *self.lenses]
-        return Results(report(list(self.groups), readers, arrays, self.seed), {"predictions": arrays})
+        return self.results(self.read(runner, list(self.groups)))
 
-    def _read(self, name: str, demos: str, state: Checkpoint) -> Tensors:
-        engine, groups = self.engine, self.groups[name]
+    def read(self, runner: Runner, names: Sequence[str], rough: bool = False) -> Arrays:
+        """These sets' predictions and labels. Each precision is its own stage, so that none is mixed."""
+        units = {f"{x}.{demos}": partial(self._read, x, demos, rough) for x in names for demos in CONDITIONS}
+        found = runner.stage("read_bf16" if rough else "read", units)
+        labels = {f"{name}/labels": np.array([g.labels for g in self.groups[name]]) for name in names}
+        return {key.replace(".", "/"): x["scores"].cpu().numpy() for key, x in found.items()} | labels
+
+    def results(self, arrays: Arrays) -> Results:
+        return Results(report(list(self.groups), self.readers, arrays, self.seed), {"predictions": arrays})
+
+    def _read(self, name: str, demos: str, rough: bool, state: Checkpoint) -> Tensors:
+        """`rough` is for the model's own pass, which is nearly all of the work. Lenses stay in fp32."""
+        engine, passing, groups = self.engine, self._rough if rough else self.engine, self.groups[name]
         for index, group in list(enumerate(groups))[len(state) :]:
-            streams = last_streams(engine, group.prefixes[CONDITIONS.index(demos)], group.queries)
-            finals = [translator(engine, self.weights, lens, i)(streams[i]) for lens, i in self.lenses]
+            streams = last_streams(passing, group.prefixes[CONDITIONS.index(demos)], group.queries)
+            finals = [translator(engine, self.weights, lens, i)(streams[i]) for lens, i in self.readers[1:]]
             state[str(index)] = among_labels(engine, torch.stack([streams[-1], *finals]), self.labels[name])
             state.reached((index + 1) / len(groups))
         return {"scores": torch.stack([state[str(index)] for index in range(len(groups))], dim=1)}
+
+    @cached_property
+    def _rough(self) -> Engine:
+        return self.engine.rounded(self.engine.search_dtype)

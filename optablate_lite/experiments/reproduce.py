@@ -20,6 +20,7 @@ from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
 from optablate_lite.engine.models import load_model, load_raw
 from optablate_lite.experiments.circuits import CURVES, curve_jobs
+from optablate_lite.experiments.elicitation import elicitation_job
 from optablate_lite.experiments.lenses import (
     LAYERS,
     SAMPLE_LAYERS,
@@ -31,7 +32,7 @@ from optablate_lite.experiments.optimizer import Optimizers
 from optablate_lite.experiments.table1 import Table1
 from optablate_lite.experiments.tracing import PANELS, samples_job, tracing_job
 from optablate_lite.formats.documents import read_documents, web_text
-from optablate_lite.formats.examples import SETS, public_examples, read_examples
+from optablate_lite.formats.examples import public_examples, read_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import MANIFEST, read_manifest
@@ -136,8 +137,7 @@ def _elicitation(request: Request) -> Iterator[Result]:
 
     if model != "gpt2":
         yield (fitted := fit())
-    job = ElicitJob(loaded, sets, _SMALL_LENSES if model == "gpt2" else fitted, budget, request.seed)
-    job.settings["data"]["source"] = {each.name: SETS[each.name]["source"] for each in sets}
+    job = elicitation_job(loaded, sets, _SMALL_LENSES if model == "gpt2" else fitted, budget, request.seed)
     yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, True, request.scheduler))
 
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,8 +8,12 @@ from safetensors.numpy import load_file
 from scipy.stats import norm
 
 import optablate_lite as oa
+from optablate_lite.api.elicit_job import ElicitJob
 from optablate_lite.api.elicit_report import calibrated_accuracy, report
+from optablate_lite.engine.forward import Engine
+from optablate_lite.experiments import elicitation
 from optablate_lite.formats.examples import public_examples, read_examples
+from optablate_lite.runs.budgets import ELICITATION
 from optablate_lite.tasks.few_shot import draw_groups, label_tokens
 
 ROWS = [(f"{word} {i}", word) for word in ("school", "store", "Tom") for i in range(4)]
@@ -84,6 +89,26 @@ def test_results_from_two_fits_are_never_mixed(model, documents, small_budget, t
     oa.elicit(model, ROWS, one, budget=small_budget, out=tmp_path)
     with pytest.raises(ValueError, match=r"other settings \(options.lenses\)"):
         oa.elicit(model, ROWS, other, budget=small_budget, out=tmp_path)
+
+
+@pytest.mark.parametrize(("tolerance", "used"), [(1, "bf16"), (-1, "fp32")])
+def test_the_public_sets_are_read_in_bf16_only_if_the_first_bears_it(
+    model, documents, small_budget, monkeypatch, tolerance, used
+):
+    fitted = oa.fit_lens(model, documents, "tuned", 2, budget=small_budget)
+    exact = oa.elicit(model, ROWS, fitted, budget=small_budget).table.accuracy.tolist()
+    monkeypatch.setattr(Engine, "search_dtype", torch.bfloat16)
+    monkeypatch.setattr(elicitation, "TOLERANCE", tolerance)
+    sets = [replace(read_examples(ROWS), name=name) for name in ("sst2", "ethos")]
+    run = elicitation.elicitation_job(model, sets, fitted, ELICITATION[small_budget], 0).run("", None, False)
+    check, accuracy = run.results.tables["precision"], run.results.tables["accuracy"]
+    assert set(zip(check.dataset, check.used, strict=True)) == {("sst2", used)}
+    assert check.fp32.tolist() == pytest.approx(exact)
+    assert accuracy.query("dataset == 'ethos'").accuracy.tolist() == pytest.approx(check[used].tolist())
+    plain = ElicitJob(model, sets[1:], fitted, ELICITATION[small_budget], 0).run("", None, False)
+    ours, theirs = (each.results.arrays["predictions"]["ethos/permuted"] for each in (run, plain))
+    assert np.array_equal(ours, theirs) == (used == "fp32")
+    assert np.allclose(ours, theirs, atol=0.2)
 
 
 def test_a_public_set_gets_its_captions_and_loses_overlong_rows_and_the_class_with_no_word(tmp_path):
