@@ -92,4 +92,4 @@ class ElicitJob(Job[Engine]):
 
     @cached_property
     def _rough(self) -> Engine:
-        return self.engine.rounded(self.engine.search_dtype)
+        return self.engine.for_search()

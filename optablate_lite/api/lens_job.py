@@ -121,7 +121,7 @@ class LensJob(Job[Engine]):
 
     @cached_property
     def _fitter(self) -> Fitter:
-        samples = self._samples(self.engine.rounded(self.engine.search_dtype))
+        samples = self._samples(self.engine.for_search())
         return Fitter(samples, LastTokens(self.engine, self.windows["validation"].tokens), self.seed)
 
     @cached_property

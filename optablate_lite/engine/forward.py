@@ -163,6 +163,9 @@ class Engine:
             engine.weights = self.weights.rounded(dtype)
         return engine
 
+    def for_search(self) -> "Engine":
+        return self.rounded(self.search_dtype)
+
     def rotate(self, x: Heads, positions: Tensor) -> Heads:
         if self._frequencies is None:
             return x

@@ -14,10 +14,10 @@ from optablate_lite.api.elicit_results import ElicitResult
 from optablate_lite.api.inputs import TASKS
 from optablate_lite.api.job import Job
 from optablate_lite.api.lens_results import LensResult
-from optablate_lite.api.lenses import run_lenses
 from optablate_lite.api.report import write_report
 from optablate_lite.api.result import Result
 from optablate_lite.api.trace_results import TraceResult
+from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.models import load_model, load_raw
 from optablate_lite.experiments.circuits import CURVES, curve_jobs
 from optablate_lite.experiments.elicitation import elicitation_job
@@ -35,7 +35,7 @@ from optablate_lite.formats.documents import read_documents, web_text
 from optablate_lite.formats.examples import public_examples, read_examples
 from optablate_lite.formats.facts import public_facts, read_facts
 from optablate_lite.runs import budgets
-from optablate_lite.runs.files import MANIFEST, read_manifest
+from optablate_lite.runs.files import MANIFEST, Run, read_manifest
 from optablate_lite.runs.parts import add_part
 from optablate_lite.runs.provenance import CHECKOUT
 
@@ -58,6 +58,11 @@ class Request:
         """Of an experiment that the paper runs on GPT-2 XL."""
         usual = {"paper": ["gpt2-xl"], "book": stored}.get(self.budget, ["gpt2"])
         return usual if self.model is None else [self.model]
+
+    def run(self, job: Job[Engine], folder: str = "") -> Run:
+        job.model = None  # the engine is enough, and GPT-2 large's own weights are 4 GB more
+        gc.collect()
+        return job.run(_label(job, self.name, folder), self.out / folder, True, self.scheduler)
 
 
 def _sweep(kind: type[Table1 | Optimizers], request: Request) -> Iterator[Result]:
@@ -89,9 +94,7 @@ def _tracing(request: Request) -> Iterator[Result]:
     def run(model: str) -> Result:
         name = Path(model).resolve().name
         job = tracing_job(load_raw(model, request.device), name, rows, budget, request.seed)
-        job.model = None  # the engine is enough, and GPT-2 large's own weights are 4 GB more
-        gc.collect()
-        return TraceResult(job.run(_label(job, "tracing", name), request.out / name, True, request.scheduler))
+        return TraceResult(request.run(job, name))
 
     return map(run, request.models(list(PANELS)))
 
@@ -100,7 +103,7 @@ def _tracing_samples(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.TRACING)
     rows = read_facts((request.data_dir or _SAMPLES) / "facts.csv")
     job = samples_job(load_raw(request.model or "gpt2", request.device), rows, budget, request.seed)
-    yield TraceResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
+    yield TraceResult(request.run(job))
 
 
 def _lenses(request: Request) -> Iterator[Result]:
@@ -109,7 +112,7 @@ def _lenses(request: Request) -> Iterator[Result]:
     def run(model: str) -> Result:
         name = Path(model).resolve().name
         job = lenses_job(load_raw(model, request.device), name, texts, budget, request.seed)
-        return run_lenses(job, _label(job, "lenses", name), request.out / name, True, request.scheduler)
+        return LensResult(request.run(job, name))
 
     return map(run, request.models(list(LAYERS)))
 
@@ -120,25 +123,24 @@ def _lens_samples(request: Request) -> Iterator[Result]:
     model = load_raw(request.model or "gpt2", request.device)
     for step in SAMPLE_LAYERS:
         job = lens_samples_job(model, step, _SMALL_LENSES, texts, budget, request.seed)
-        yield run_lenses(job, _label(job, request.name, step), request.out / step, True, request.scheduler)
+        yield LensResult(request.run(job, step))
 
 
 def _elicitation(request: Request) -> Iterator[Result]:
     budget = budgets.choose("budget", request.budget, budgets.ELICITATION)
     (model,), sets = request.models(["gpt2-large"]), public_examples(request.data_dir)
-    name, loaded = Path(model).resolve().name, load_raw(model, request.device)
+    name, load = Path(model).resolve().name, partial(load_raw, model, request.device)
 
     def fit() -> LensResult:
-        texts, folder = web_text(request.data_dir), f"{name}-lenses"
-        job = lenses_to_elicit(loaded, name, texts, budgets.LENSES[request.budget], request.seed)
-        return LensResult(
-            job.run(_label(job, "elicitation", folder), request.out / folder, True, request.scheduler)
-        )
+        texts = web_text(request.data_dir)
+        job = lenses_to_elicit(load(), name, texts, budgets.LENSES[request.budget], request.seed)
+        return LensResult(request.run(job, f"{name}-lenses"))
 
     if model != "gpt2":
         yield (fitted := fit())
-    job = elicitation_job(loaded, sets, _SMALL_LENSES if model == "gpt2" else fitted, budget, request.seed)
-    yield ElicitResult(job.run(_label(job, "elicitation", name), request.out / name, True, request.scheduler))
+        gc.collect()
+    job = elicitation_job(load(), sets, _SMALL_LENSES if model == "gpt2" else fitted, budget, request.seed)
+    yield ElicitResult(request.run(job, name))
 
 
 def _elicitation_samples(request: Request) -> Iterator[Result]:
@@ -147,7 +149,7 @@ def _elicitation_samples(request: Request) -> Iterator[Result]:
     model = load_raw(request.model or "gpt2", request.device)
     job = ElicitJob(model, [examples], _SMALL_LENSES, budget, request.seed)
     job.settings["data"]["source"] = "data/samples/examples.csv"
-    yield ElicitResult(job.run(_label(job, request.name), request.out, True, request.scheduler))
+    yield ElicitResult(request.run(job))
 
 
 EXPERIMENTS: dict[str, Callable[[Request], Iterator[Result]]] = {

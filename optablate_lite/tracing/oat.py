@@ -72,7 +72,7 @@ class Trainer:
 
     @cached_property
     def _rough(self) -> Engine:
-        return self.engine.rounded(self.engine.search_dtype)
+        return self.engine.for_search()
 
     @cached_property
     def _validation(self) -> list[CleanFacts]:
