@@ -120,9 +120,14 @@ class LensJob(Job[Engine]):
         return TrainingSamples(engine, windows, layers, budget.positions, budget.batch, budget.shortlist)
 
     @cached_property
+    def _rough(self) -> Engine:
+        """For training windows."""
+        return self.engine.for_search()
+
+    @cached_property
     def _fitter(self) -> Fitter:
-        samples = self._samples(self.engine.for_search())
-        return Fitter(samples, LastTokens(self.engine, self.windows["validation"].tokens), self.seed)
+        validation = LastTokens(self.engine, self.windows["validation"].tokens)
+        return Fitter(self._samples(self._rough), validation, self.seed)
 
     @cached_property
     def _for_moments(self) -> list[Samples]:
@@ -131,7 +136,7 @@ class LensJob(Job[Engine]):
 
     def _means(self, _: Checkpoint) -> Tensors:
         windows = self.windows["train"].tokens[: self.budget.mean_windows]
-        outputs = torch.cat([LastTokens(self.engine, part).attention for part in _chunks(windows)], dim=1)
+        outputs = torch.cat([LastTokens(self._rough, part).attention for part in _chunks(windows)], dim=1)
         return {"mean": outputs.mean(1), "resample": outputs[:, :_DONORS]}
 
     def _score(
