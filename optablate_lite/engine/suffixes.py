@@ -14,6 +14,12 @@ from optablate_lite.engine.batch import Batch, Heads
 
 Memory = list[tuple[Heads, Heads]]  # each layer's keys, already rotated, and values
 _FEW = 400  # keys
+_PIECE = 192  # rows
+
+
+def _masked(q: Heads, k: Heads, v: Heads, mask: Float[Tensor, "row key"]) -> Heads:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -59,13 +65,22 @@ class Suffixes:
         return Suffixes(self.past, real.sum(-1)), self._grid[:, list(endings)][real]
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
-        """A few rows all meet each other under a mask, which costs less than laying them out in a grid."""
+        """A mask costs less than laying rows out in a grid, if they are few or all follow one prefix."""
         old_k, old_v = self.past.memory[layer]
-        if len(k) + len(old_k) > _FEW:
+        few = len(k) + len(old_k) <= _FEW
+        if not few and len(self.past.grid) > 1:
             return self._attend_in_grid(layer, q, k, v, last_only)
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, torch.cat([old_k, k]), torch.cat([old_v, v])))
-        mask = self._mask[self.last] if last_only else self._mask
-        return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
+        k, v = torch.cat([old_k, k]), torch.cat([old_v, v])
+        if few or last_only:
+            return _masked(q, k, v, self._mask[self.last] if last_only else self._mask)
+        pieces = zip(q.split(_PIECE), self._pieces, strict=True)
+        return torch.cat([_masked(x, k.index_select(0, i), v.index_select(0, i), m) for x, (i, m) in pieces])
+
+    @cached_property
+    def _pieces(self) -> list[tuple[Int[Tensor, " seen"], Float[Tensor, "row seen"]]]:
+        """For so many rows at a time, the keys that any of them sees, and their mask over those."""
+        masks = self._mask.split(_PIECE)
+        return [(seen := (mask == 0).any(0).nonzero()[:, 0], mask[:, seen]) for mask in masks]
 
     @cached_property
     def _mask(self) -> Float[Tensor, "row key"]:

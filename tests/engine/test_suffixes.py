@@ -6,18 +6,22 @@ from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.suffixes import Past, Suffixes
 
 
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("endings", [[(7,), (8, 9, 10), (11, 7)], [(4,)]])
-def test_endings_that_share_a_prefix_predict_what_whole_prompts_do(any_model, endings, either_attention):
+def test_endings_that_share_a_prefix_predict_what_whole_prompts_do(
+    any_model, endings, count, either_attention, monkeypatch
+):
+    monkeypatch.setattr("optablate_lite.engine.suffixes._PIECE", 2)  # so that pieces cut through endings
     engine, memory = checked_engine(any_model), []
-    prompts, lengths = [(0, 5, 6, 3), (0, 5, 9), (0, 2, 2, 2, 2, 1)], [4, 1, 5]
+    prompts, lengths = [(0, 5, 6, 3), (0, 5, 9), (0, 2, 2, 2, 2, 1)][:count], [4, 1, 5][:count]
     batch = pack(prompts, engine.device)
     stream = engine.embed(batch)
     for layer in range(engine.n_layers):
         stream = engine.block(layer, stream, batch, memory=memory).post
     rows = Suffixes(
-        Past.of(memory, batch, torch.tensor(lengths)), torch.tensor([list(map(len, endings))] * 3)
+        Past.of(memory, batch, torch.tensor(lengths)), torch.tensor([list(map(len, endings))] * count)
     )
-    stream = engine.place(engine.weights.embed[list(sum(endings, ()) * 3)], rows.positions)
+    stream = engine.place(engine.weights.embed[list(sum(endings, ()) * count)], rows.positions)
 
     wholes = [prompt[:n] + ending for prompt, n in zip(prompts, lengths, strict=True) for ending in endings]
     expected = torch.stack([any_model(torch.tensor([whole]))[0, -1].log_softmax(-1) for whole in wholes])
