@@ -112,6 +112,7 @@ class LensJob(Job[Engine]):
         for layer in sorted(self.layers.get("oca", []), reverse=True):
             fits[f"oca/{layer}"] = runner.stage("oca", {str(layer): partial(oca, layer)})[str(layer)]
         found = runner.stage("tuned", {str(i): partial(tuned, i) for i in self.layers.get("tuned", [])})
+        vars(self).pop("_fitter", None)  # and with it, gigabytes of training streams
         return fits | {f"tuned/{layer}": fit for layer, fit in found.items()}
 
     def _samples(self, engine: Engine) -> TrainingSamples:
