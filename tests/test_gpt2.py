@@ -128,7 +128,9 @@ def test_the_readme_quotes_the_stored_circuits(search, ablation, sizes):
     assert " | ".join(cells) in (data.parent / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("name", "said"), [("gpt2", "GPT-2 small"), ("gpt2-large", "large")])
+@pytest.mark.parametrize(
+    ("name", "said"), [("gpt2", "GPT-2 small"), ("gpt2-medium", "medium"), ("gpt2-large", "large")]
+)
 def test_the_readme_quotes_the_stored_peaks(name, said):
     table = oa.load_run(STORED / "tracing" / name).table
     peak = table.query("site == 'attn' and position == 'last' and window == 5").groupby("method").aie.max()
