@@ -138,6 +138,23 @@ def test_the_readme_quotes_the_stored_peaks(name, said):
     assert f"{peak.oat:.0%} against {peak.gnt:.0%} on {said}" in readme
 
 
+@pytest.mark.parametrize("lens", ["oca", "tuned"])
+def test_the_readme_quotes_the_stored_lenses(lens):
+    stored, data = oa.load_run(STORED / "lenses" / "gpt2"), STORED.parent
+    paper = pd.read_csv(data / "paper" / "lenses.csv").set_index(["model", "lens", "layer"]).kl
+    cells = [f"{stored.losses(lens, i).mean():.2f}, {paper['gpt2', lens, i]:.2f}" for i in (2, 5, 8, 11)]
+    assert " | ".join(cells) in (data.parent / "README.md").read_text()
+
+
+def test_the_logit_lens_has_the_kl_of_transformerlenss_own(gpt2):
+    logits, cache = gpt2.run_with_cache("The plane landed in Lisbon, the capital of")
+    streams = cache.accumulated_resid(pos_slice=-1, apply_ln=False)[:-1, 0]
+    lens, full = oa.load_run(STORED / "lenses" / "gpt2", gpt2).lens("logit"), logits[0, -1].log_softmax(-1)
+    ours = torch.stack([lens(stream, layer) for layer, stream in enumerate(streams)])
+    theirs = gpt2.unembed(gpt2.ln_final(streams[None]))[0].log_softmax(-1)
+    torch.testing.assert_close(*((full - x) @ full.exp() for x in (ours, theirs)), rtol=1e-4, atol=0)
+
+
 def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
     evaluator, prompts = Evaluator(Network(engine)), task.train[:3]
     graph, problem = evaluator.network.graph, Problem(evaluator, evaluator, counterfactual, prompts, 3, [], 0)
