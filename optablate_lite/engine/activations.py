@@ -29,9 +29,10 @@ class _TanhGelu(torch.autograd.Function):
         return gradients[0] * slope
 
 
-TANH_GELU = _TanhGelu.apply
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], TANH_GELU),
+    "gelu_new": _TanhGelu.apply,
+    "gelu_fast": _TanhGelu.apply,
+    "gelu_pytorch_tanh": _TanhGelu.apply,
     "gelu": functional.gelu,
     "relu": functional.relu,
     "silu": functional.silu,

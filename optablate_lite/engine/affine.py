@@ -29,10 +29,10 @@ def _pack(weight: Float[Tensor, "d_out d_in"]) -> Tensor:
     return packed
 
 
-def _product(x: Tensor, packed: Tensor, bias: Tensor | None, then: str = "none", variant: str = "") -> Tensor:
+def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     x = x.to(packed.dtype).contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, then, [], variant)
-    return product
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return product.float()
 
 
 class Affine:
@@ -67,19 +67,12 @@ class Affine:
 
     def forward(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
         if self._weight.is_mkldnn:
-            return _product(x, self._weight, self.bias).float()
+            return _product(x, self._weight, self.bias)
         return torch.addmm(self.bias, x, self._weight)
-
-    def fuses(self, x: Tensor) -> bool:
-        return self._weight.is_mkldnn and not x.requires_grad
-
-    def with_gelu(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
-        """The product and GPT-2's GELU in one pass, where it `fuses`. It stays in the weight's precision."""
-        return _product(x, self._weight, self.bias, "gelu", "tanh")
 
     def backward(self, gradient: Float[Tensor, "row d_out"]) -> Float[Tensor, "row d_in"]:
         if self._weight.is_mkldnn:
-            return _product(gradient, self._transposed, None).float()
+            return _product(gradient, self._transposed, None)
         return gradient @ self._weight.T
 
 
@@ -98,5 +91,4 @@ class _Sparing(torch.autograd.Function):
         if (spared := int(idle.sum()) // _STRIDE * _STRIDE) in (0, len(idle)):
             return ctx.affine.backward(gradient), None
         rows = idle.argsort(stable=True)[:-spared]
-        found = ctx.affine.backward(gradient.index_select(0, rows))
-        return gradient.new_zeros(ctx.shape).index_add_(0, rows, found), None
+        return gradient.new_zeros(ctx.shape).index_copy_(0, rows, ctx.affine.backward(gradient[rows])), None

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from optablate_lite.engine.activations import ACTIVATIONS, TANH_GELU
+from optablate_lite.engine.activations import ACTIVATIONS
 from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.batch import Batch, Heads
 from optablate_lite.engine.components import Component
@@ -84,11 +84,9 @@ class Engine:
 
     def mlp(self, layer: int, stream: Stream) -> Stream:
         block, x = self.weights.blocks[layer], self.norm(stream)
-        if block.mlp_gate is not None:
-            return block.mlp_out(self._activation(block.mlp_gate(x)) * block.mlp_in(x))
-        if self._activation == TANH_GELU and block.mlp_in.fuses(x):
-            return block.mlp_out(block.mlp_in.with_gelu(x))
-        return block.mlp_out(self._activation(block.mlp_in(x)))
+        if block.mlp_gate is None:
+            return block.mlp_out(self._activation(block.mlp_in(x)))
+        return block.mlp_out(self._activation(block.mlp_gate(x)) * block.mlp_in(x))
 
     def run_from(self, layer: int, stream: Stream, batch: Rows) -> Final:
         """Run blocks `layer` to the last on the stream that enters `layer`."""
