@@ -138,7 +138,8 @@ class LensJob(Job[Engine]):
     def _means(self, _: Checkpoint) -> Tensors:
         windows = self.windows["train"].tokens[: self.budget.mean_windows]
         outputs = torch.cat([LastTokens(self._rough, part).attention for part in _chunks(windows)], dim=1)
-        return {"mean": outputs.mean(1), "resample": outputs[:, :_DONORS]}
+        donors = {"resample": outputs[:, :_DONORS]} if "resample" in self.layers else {}
+        return {"mean": outputs.mean(1)} | donors
 
     def _score(
         self, weights: Weights, cells: Sequence[tuple[str, int]], windows: Sequence[Tokens], _: Checkpoint

@@ -181,3 +181,9 @@ def test_the_hubs_form_and_a_local_copy_give_the_same_documents(tmp_path, monkey
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     assert corpus.web_text(None) == corpus.web_text(tmp_path) == ["a\nb", "c"]
+
+
+def test_donors_are_saved_only_for_the_resample_lens(model, documents, small_budget, folder):
+    alone = oa.fit_lens(model, documents, lenses="oca", layers=[2], budget=small_budget)
+    assert alone.lens("mean").layers == oa.load_run(folder, model).lens("resample").layers != []
+    assert "resample" not in alone.arrays["lenses"]
