@@ -1,6 +1,5 @@
 """What the model and its lenses answer to queries that share a prefix, from one forward pass."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -23,13 +22,24 @@ def last_streams(
     past, found = Past(memory, batch.grid, batch.real.sum(1)), []
     size = max(1, 2 * MAX_TOKENS // max(map(len, queries)))
     for part in (queries[start : start + size] for start in range(0, len(queries), size)):
-        rows = Suffixes(past, past.lengths.new_tensor([list(map(len, part))]))
-        stream, streams = engine.place(engine.weights.embed[list(itertools.chain(*part))], rows.positions), []
+        rows, tokens = _tree(past, part)
+        stream, streams = engine.place(engine.weights.embed[tokens], rows.positions), []
         for layer in range(engine.n_layers):
             streams.append(stream[rows.last])
             stream = engine.block(layer, stream, rows, layer == engine.n_layers - 1).post
         found.append(torch.stack([*streams, stream]))
     return torch.cat(found, dim=1)
+
+
+def _tree(past: Past, queries: Sequence[Tokens]) -> tuple[Suffixes, list[int]]:
+    """The rows and their tokens. Queries that start alike, as a template makes them, share those rows."""
+    nodes, alike = dict[tuple[int, int], int](), []
+    for query in queries:
+        node = -1
+        for token in query:
+            alike.append(node := nodes.setdefault((node, token), len(nodes)))
+    tensor = past.lengths.new_tensor
+    return Suffixes(past, tensor([list(map(len, queries))]), tensor(alike)), [token for _, token in nodes]
 
 
 def among_labels(

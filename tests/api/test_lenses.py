@@ -185,5 +185,6 @@ def test_the_hubs_form_and_a_local_copy_give_the_same_documents(tmp_path, monkey
 
 def test_donors_are_saved_only_for_the_resample_lens(model, documents, small_budget, folder):
     alone = oa.fit_lens(model, documents, lenses="oca", layers=[2], budget=small_budget)
-    assert alone.lens("mean").layers == oa.load_run(folder, model).lens("resample").layers != []
-    assert "resample" not in alone.arrays["lenses"]
+    assert alone.lens("mean").layers == oa.load_run(folder, model).lens("resample").layers == [0, 1, 2]
+    with pytest.raises(ValueError, match="resample"):
+        alone.lens("resample")
