@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import optablate_lite as oa
 from optablate_lite.engine.affine import search_dtype
@@ -56,6 +57,23 @@ def test_a_trace_is_that_of_plain_hooks(real, task, hooked_loss):
     expected = [hooked_loss(real, fact, lambda _: vector, "mlp", "last_subject", [1, 2]) for fact in facts]
     assert lost.tolist() == pytest.approx(expected, rel=0.005, abs=2e-4)
     assert max(expected) > 0.01
+
+
+def test_a_fitted_oca_lens_is_the_model_with_its_attention_hooked(real, task, small_budget, tmp_path):
+    layer, tokens = real.cfg.n_layers - 2, torch.tensor([task.test[0].tokens])
+    texts = [prompt.text for prompt in oa.ioi(real).train[:200]]
+    documents = [". ".join(texts[i::20]) for i in range(20)]
+    result = oa.fit_lens(real, documents, "mean,oca", layer, budget=small_budget, out=tmp_path)
+    vectors = load_file(tmp_path / "lenses.safetensors")[f"oca/{layer}"].float()
+    hooks = [
+        (f"blocks.{i}.hook_attn_out", lambda output, hook, vector=vector: vector.expand_as(output))
+        for i, vector in enumerate(vectors, layer)
+    ]
+    with torch.no_grad():
+        stream = real.run_with_cache(tokens)[1][f"blocks.{layer}.hook_resid_pre"][0, -1]
+        hooked = real.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].log_softmax(-1)
+    assert torch.allclose(result.lens("oca")(stream, layer), hooked, atol=2e-3)
+    assert result.losses("oca", layer).mean() < result.losses("mean", layer).mean()
 
 
 @torch.no_grad()
