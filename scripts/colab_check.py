@@ -14,7 +14,11 @@ import nbformat
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).resolve().parents[1]
-AS_COLAB = "import sys, types\nsys.modules['google.colab'] = types.ModuleType('google.colab')"
+AS_COLAB = """
+import importlib.machinery, importlib.util, sys
+spec = importlib.machinery.ModuleSpec("google.colab", None)  # other libraries look for one
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+"""
 
 
 def run(chapter: Path, home: str) -> None:
@@ -25,7 +29,7 @@ def run(chapter: Path, home: str) -> None:
     # The clone goes to a new home, and models stay where they were downloaded.
     models = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     NotebookClient(notebook, timeout=1800).execute(
-        cwd=home, env=os.environ | {"HOME": home, "HF_HOME": models}
+        cwd=home, env=os.environ | {"HOME": home, "HF_HOME": models, "PYDEVD_DISABLE_FILE_VALIDATION": "1"}
     )
 
 
