@@ -49,10 +49,6 @@ class Cells:
     def span(self) -> slice:
         return slice(self.bounds[0], self.bounds[-1])
 
-    @property
-    def counts(self) -> list[int]:
-        return [stop - start for start, stop in itertools.pairwise(self.bounds)]
-
 
 class Layout:
     """A batch's rows, and the cells that each prompt's `edges` call for.

@@ -1,11 +1,14 @@
 """The operations on every cell's residual stream, whose time goes by the number of edges that are kept."""
 
+import itertools
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
 from optablate_lite.circuits.cells import Cells
+from optablate_lite.engine.affine import multiplier
 
 Streams = Float[Tensor, "cell width"]
 
@@ -48,13 +51,23 @@ def dots(
     return products.float()
 
 
-def by_node(
-    streams: Streams, cells: Cells, matrices: Float[Tensor, "node d_in d_out"], out: Streams | None = None
-) -> Streams:
-    """Each cell's stream times its node's matrix."""
-    out = streams.new_empty(len(streams), matrices.shape[-1]) if out is None else out
-    counts = cells.counts
-    for node, (own, into) in enumerate(zip(streams.split(counts), out.split(counts), strict=True)):
-        if counts[node]:
-            torch.mm(own, matrices[node], out=into)
-    return out
+class ByNode:
+    """Multiplies each cell's stream by its node's matrix."""
+
+    def __init__(self, matrices: Float[Tensor, "node d_in d_out"]) -> None:
+        self._maps, self._width = list(map(multiplier, matrices)), matrices.shape[-1]
+
+    def __call__(
+        self, streams: Streams, cells: Cells, out: Streams | None = None, keep: Tensor | None = None
+    ) -> Streams:
+        """Into `out`, to which the products are added if each cell has a share of it to `keep`."""
+        out = streams.new_empty(len(streams), self._width, dtype=torch.float32) if out is None else out
+        for times, (start, stop) in zip(self._maps, itertools.pairwise(cells.bounds), strict=True):
+            if stop > start:
+                own = slice(start - cells.bounds[0], stop - cells.bounds[0])
+                product, into = times(streams[own]), out[own]
+                if keep is None:
+                    into.copy_(product)
+                else:  # while the product is still in the cache
+                    torch.addcmul(product, into, keep[own], out=into)
+        return out

@@ -29,7 +29,10 @@ Mask = Float[Tensor, "prompt destination source"]
 
 
 class MaskedRun:
-    """One batch under one replacement. Masks must be 0 outside `edges`: one set, or one for each prompt."""
+    """One batch under one replacement. Masks must be 0 outside `edges`: one set, or one for each prompt.
+
+    A network's runs share its scratch memory, so starting one ends the last.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class MaskedRun:
         ]
         # After the deviations comes what the current stage would read if all its edges were ablated.
         end, rows = sources.span.stop, len(layout.owners)
-        self._buffer = self._streams(end + rows)
+        self._buffer = self._allot(end + rows)
         self._numbers = torch.cat(
             [torch.arange(end, end + rows, device=engine.device)[None], sources.numbers]
         )
@@ -70,8 +73,12 @@ class MaskedRun:
     def forward(self, mask: Mask) -> LogProbs:
         """Needs grad mode for `backward`."""
         self._mask = self._padded(mask)
+        if torch.is_grad_enabled():  # it holds each input until `backward` puts the gradient there
+            self._at_inputs = self.network.scratch("inputs", self._layout.destinations.span.stop)
         for step in self._steps:
             inputs = self._read(step.stage, step.reads, self._mask[:, step.stage.destinations])
+            if torch.is_grad_enabled():
+                self._at_inputs[step.reads.span] = inputs
             step.forward(inputs, self.deviations[step.writes.span])
         self._final = self._read_final(self._mask[:, -1:]).requires_grad_(torch.is_grad_enabled())
         return self.network.engine.log_probs(self._final)
@@ -79,7 +86,6 @@ class MaskedRun:
     def backward(self, losses: Float[Tensor, " prompt"]) -> None:
         """Find the gradient at every destination, from which the other gradients follow."""
         cells = self._layout.destinations
-        self._at_inputs = self._streams(cells.span.stop)
         self._at_inputs[-len(losses) :] = torch.autograd.grad(losses.sum(), self._final)[0]
         for step in reversed(self._steps):
             later = slice(step.stage.destinations.stop, None)
@@ -117,11 +123,8 @@ class MaskedRun:
             parts.append(part.flatten(1))
         return torch.cat(parts, dim=1)
 
-    def _streams(self, cells: int) -> Streams:
-        engine = self.network.engine
-        streams = torch.empty(cells, engine.d_model, dtype=self.network.dtype, device=engine.device)
-        streams[0] = 0
-        return streams
+    def _allot(self, cells: int) -> Streams:
+        return self.network.scratch("deviations", cells)
 
     @staticmethod
     def _padded(mask: Mask, background: Tensor | float = 1.0) -> Mask:

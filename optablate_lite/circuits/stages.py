@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from optablate_lite.circuits.cells import Cells, Layout
 from optablate_lite.circuits.graph import Graph, Stage
-from optablate_lite.circuits.kernels import Streams, by_node
+from optablate_lite.circuits.kernels import ByNode, Streams
 from optablate_lite.circuits.replacements import Background
 from optablate_lite.engine.forward import Engine
 
@@ -20,17 +20,34 @@ class Network:
     def __init__(self, engine: Engine, dtype: torch.dtype = torch.float32) -> None:
         self.engine, self.dtype = engine.rounded(dtype), dtype
         self.graph = Graph(engine.n_layers, engine.n_heads, engine.parallel, engine.device)
+        self._scratch: dict[str, Streams] = {}
+
+    def scratch(self, name: str, cells: int) -> Streams:
+        """The same memory as last time, with zeros in cell 0. Fresh pages would take a fifth of a step."""
+        if len(self._scratch.get(name, ())) < cells:
+            self._scratch.pop(name, None)  # first, so that two are never in memory
+            self._scratch[name] = self.zeros(cells + cells // 8)
+        return self._scratch[name][:cells]
+
+    def zeros(self, cells: int) -> Streams:
+        return torch.zeros(cells, self.engine.d_model, dtype=self.dtype, device=self.engine.device)
+
+    def head_weights(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The weight and the bias of each of its heads' destinations, and each head's W_O."""
+        block, d_head = self.engine.weights.blocks[layer], self.engine.d_head
+        weight = torch.cat([block.query.weight, block.key_value.weight], dim=1).unflatten(1, (-1, d_head))
+        bias = torch.cat([block.query.bias, block.key_value.bias]).view(-1, d_head)
+        return weight.transpose(0, 1).to(self.dtype), bias, block.head_out.to(self.dtype)
 
     @cached_property
-    def heads(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For each layer, the weight and the bias of each of its heads' destinations, and each head's W_O."""
-        found, d_head = [], self.engine.d_head
-        for block in self.engine.weights.blocks:
-            weight = torch.cat([block.query.weight, block.key_value.weight], dim=1).unflatten(1, (-1, d_head))
-            bias = torch.cat([block.query.bias, block.key_value.bias]).view(-1, d_head)
-            weight = weight.transpose(0, 1).contiguous()
-            found.append((weight.to(self.dtype), bias, block.head_out.to(self.dtype)))
-        return found
+    def forwards(self) -> list[tuple[ByNode, Tensor, ByNode]]:
+        layers = map(self.head_weights, range(self.engine.n_layers))
+        return [(ByNode(weight), bias, ByNode(head_out)) for weight, bias, head_out in layers]
+
+    @cached_property
+    def backwards(self) -> list[tuple[ByNode, ByNode]]:
+        layers = map(self.head_weights, range(self.engine.n_layers))
+        return [(ByNode(weight.mT), ByNode(head_out.mT)) for weight, _, head_out in layers]
 
 
 @dataclass
@@ -48,7 +65,7 @@ class Step:
         raise NotImplementedError
 
     def backward(self, at_deviations: Streams, at_inputs: Streams) -> None:
-        """Fill in the gradient `at_inputs`."""
+        """`at_inputs` holds the inputs. Put the gradient in their place."""
         raise NotImplementedError
 
 
@@ -70,22 +87,20 @@ class Heads(Step):
 
     def forward(self, inputs: Streams, deviations: Streams) -> None:
         layer, engine = self.stage.layer, self.network.engine
-        weight, bias, head_out = self.network.heads[layer]
+        project, bias, write = self.network.forwards[layer]
         norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).float()
         scale = (norms**2 / engine.d_model + engine.eps).rsqrt()
-        products = (by_node(inputs, self.reads, weight) * scale).requires_grad_(torch.is_grad_enabled())
+        products = project(inputs, self.reads).mul_(scale).requires_grad_(torch.is_grad_enabled())
         z = self._attend(products + bias.index_select(0, self.reads.nodes))
         replaced = self.background.blocks[layer].z[self.background.rows[self.writes.rows], self.writes.nodes]
-        by_node((z.detach() - replaced).to(inputs.dtype), self.writes, head_out, deviations)
-        self._kept = (z, products, scale, inputs) if z.requires_grad else ()
+        write((z.detach() - replaced).to(inputs.dtype), self.writes, deviations)
+        self._kept = (z, products, scale) if z.requires_grad else ()
 
     def backward(self, at_deviations: Streams, at_inputs: Streams) -> None:
-        (z, products, scale, inputs), (weight, _, head_out) = self._kept, self.network.heads[self.stage.layer]
-        at_z = by_node(at_deviations, self.writes, head_out.mT).float()
-        (gradient,) = torch.autograd.grad(z, products, at_z)
-        along = (gradient * products.detach()).sum(-1, keepdim=True) * scale**2 / inputs.shape[-1]
-        by_node((gradient * scale).to(inputs.dtype), self.reads, weight.mT, at_inputs)
-        at_inputs.addcmul_(inputs, along.to(inputs.dtype), value=-1)
+        (z, products, scale), (project, write) = self._kept, self.network.backwards[self.stage.layer]
+        (gradient,) = torch.autograd.grad(z, products, write(at_deviations, self.writes))
+        along = (gradient * products.detach()).sum(-1, keepdim=True) * scale**2 / at_inputs.shape[-1]
+        project(gradient.mul_(scale).to(at_inputs.dtype), self.reads, at_inputs, -along.to(at_inputs.dtype))
 
     def _attend(self, projected: Streams) -> Streams:
         """z in each cell, from one attention pattern for each pair of a head and a prompt that needs it."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optablate_lite.ablation.methods import Replacement
 from optablate_lite.circuits.graph import Circuit
+from optablate_lite.circuits.kernels import Streams
 from optablate_lite.circuits.masked import MaskedRun
 from optablate_lite.circuits.stages import Network, Step
 from optablate_lite.engine.forward import Final
@@ -22,9 +23,13 @@ class Trials(MaskedRun):
         self, network: Network, prompts: Sequence[Prompt], replacement: Replacement, edges: Circuit
     ) -> None:
         super().__init__(network, prompts, replacement, edges)
-        self._count, self._inputs = len(prompts), self._streams(self._layout.destinations.span.stop).zero_()
+        self._count, self._inputs = len(prompts), network.zeros(self._layout.destinations.span.stop)
         # A destination's input holds these edges. It is stale if one of their sources has changed since.
         self._held, self._stale = torch.zeros_like(edges), edges.new_ones(len(edges))
+
+    def _allot(self, cells: int) -> Streams:
+        """Its own memory, since other runs come between its trials."""
+        return self.network.zeros(cells)
 
     @torch.no_grad()
     def final(self, circuit: Circuit) -> Final:

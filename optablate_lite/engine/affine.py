@@ -1,5 +1,6 @@
 """x ↦ xW + b for a frozen W, which is where nearly all of the time goes."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -31,8 +32,19 @@ def _pack(weight: Float[Tensor, "d_out d_in"]) -> Tensor:
 
 def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     x = x.to(packed.dtype).contiguous()
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-    return product.float()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+    return product
+
+
+def _prepared(weight: Float[Tensor, "d_in d_out"]) -> Tensor:
+    packs = _uses_onednn(weight.device) and weight.dtype in (torch.float32, search_dtype(weight.device))
+    return _pack(weight.T) if packs else weight.contiguous().float()
+
+
+def multiplier(weight: Float[Tensor, "d_in d_out"]) -> Callable[[Tensor], Tensor]:
+    """x ↦ xW, in W's precision where the device has it, and outside autograd."""
+    ready = _prepared(weight)
+    return (lambda x: _product(x, ready, None)) if ready.is_mkldnn else (lambda x: x.float() @ ready)
 
 
 class Affine:
@@ -42,9 +54,7 @@ class Affine:
     """
 
     def __init__(self, weight: Float[Tensor, "d_in d_out"], bias: Tensor, fine: bool = False) -> None:
-        self.bias, self._fine = bias, fine
-        packs = _uses_onednn(weight.device) and weight.dtype in (torch.float32, search_dtype(weight.device))
-        self._weight = _pack(weight.T) if packs else weight.contiguous().float()
+        self._weight, self.bias, self._fine = _prepared(weight), bias, fine
 
     @property
     def weight(self) -> Float[Tensor, "d_in d_out"]:
@@ -67,12 +77,12 @@ class Affine:
 
     def forward(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
         if self._weight.is_mkldnn:
-            return _product(x, self._weight, self.bias)
+            return _product(x, self._weight, self.bias).float()
         return torch.addmm(self.bias, x, self._weight)
 
     def backward(self, gradient: Float[Tensor, "row d_out"]) -> Float[Tensor, "row d_in"]:
         if self._weight.is_mkldnn:
-            return _product(gradient, self._transposed, None)
+            return _product(gradient, self._transposed, None).float()
         return gradient @ self._weight.T
 
 

@@ -16,7 +16,7 @@ from optablate_lite.engine.models import checked_engine
 PROMPTS, EDGES = 15, 1000
 
 
-def plain(network, prompt, mask, means, full):
+def plain(network, weights, prompt, mask, means, full):
     """Every destination reads a masked sum of every earlier source, and autograd does the rest."""
     engine, mask = network.engine, mask.clone().requires_grad_()
     batch = pack([prompt.tokens], engine.device)
@@ -27,7 +27,7 @@ def plain(network, prompt, mask, means, full):
         x = (base.blocks[layer].mid if stage.kind == "mlp" else base.entering(layer))[base.rows]
         x = x + torch.einsum("ds,spm->dpm", mask[stage.destinations, : stage.reads], sources)
         if stage.kind == "heads":
-            weight, bias, out = network.heads[layer]
+            weight, bias, out = weights[layer]
             z = batch.attend(
                 layer, *(engine.norm(x) @ weight + bias[:, None]).transpose(0, 1).chunk(3, dim=1), False
             )
@@ -53,9 +53,10 @@ def test_a_masked_step_against_plain_autograd(gpt2):
     began = time.perf_counter()
     rough.gradients(prompts, mask, means, mask > 0)
     ours, full = time.perf_counter() - began, exact.full(prompts)
+    weights = [[x.contiguous() for x in network.head_weights(layer)] for layer in range(engine.n_layers)]
     began = time.perf_counter()
     theirs = torch.stack(
-        [plain(network, *each, means, row) for *each, row in zip(prompts, mask, full, strict=True)]
+        [plain(network, weights, *each, means, row) for *each, row in zip(prompts, mask, full, strict=True)]
     )
     print(f"\nA masked prompt: {1000 * ours / PROMPTS:.0f} ms in {dtype}.")
     print(f"Plain autograd in fp32: {1000 * (time.perf_counter() - began) / PROMPTS:.0f} ms.")
