@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -82,14 +82,10 @@ class ElicitJob(Job[Engine]):
 
     def _read(self, name: str, demos: str, rough: bool, state: Checkpoint) -> Tensors:
         """`rough` is for the model's own pass, which is nearly all of the work. Lenses stay in fp32."""
-        engine, passing, groups = self.engine, self._rough if rough else self.engine, self.groups[name]
+        engine, passing, groups = self.engine, self.engine.rough if rough else self.engine, self.groups[name]
         for index, group in list(enumerate(groups))[len(state) :]:
             streams = last_streams(passing, group.prefixes[CONDITIONS.index(demos)], group.queries)
             finals = [translator(engine, self.weights, lens, i)(streams[i]) for lens, i in self.readers[1:]]
             state[str(index)] = among_labels(engine, torch.stack([streams[-1], *finals]), self.labels[name])
             state.reached((index + 1) / len(groups))
         return {"scores": torch.stack([state[str(index)] for index in range(len(groups))], dim=1)}
-
-    @cached_property
-    def _rough(self) -> Engine:
-        return self.engine.for_search()

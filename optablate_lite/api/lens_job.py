@@ -121,14 +121,9 @@ class LensJob(Job[Engine]):
         return TrainingSamples(engine, windows, layers, budget.positions, budget.batch, budget.shortlist)
 
     @cached_property
-    def _rough(self) -> Engine:
-        """For training windows."""
-        return self.engine.for_search()
-
-    @cached_property
     def _fitter(self) -> Fitter:
         validation = LastTokens(self.engine, self.windows["validation"].tokens)
-        return Fitter(self._samples(self._rough), validation, self.seed)
+        return Fitter(self._samples(self.engine.rough), validation, self.seed)
 
     @cached_property
     def _for_moments(self) -> list[Samples]:
@@ -137,7 +132,9 @@ class LensJob(Job[Engine]):
 
     def _means(self, _: Checkpoint) -> Tensors:
         windows = self.windows["train"].tokens[: self.budget.mean_windows]
-        outputs = torch.cat([LastTokens(self._rough, part).attention for part in _chunks(windows)], dim=1)
+        outputs = torch.cat(
+            [LastTokens(self.engine.rough, part).attention for part in _chunks(windows)], dim=1
+        )
         donors = {"resample": outputs[:, :_DONORS]} if "resample" in self.layers else {}
         return {"mean": outputs.mean(1)} | donors
 

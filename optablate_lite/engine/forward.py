@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
@@ -163,7 +164,9 @@ class Engine:
             engine.weights = self.weights.rounded(dtype)
         return engine
 
-    def for_search(self) -> "Engine":
+    @cached_property
+    def rough(self) -> "Engine":
+        """The same engine in `search_dtype`, for numbers that only steer."""
         return self.rounded(self.search_dtype)
 
     def rotate(self, x: Heads, positions: Tensor) -> Heads:

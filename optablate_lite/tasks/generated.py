@@ -13,7 +13,9 @@ from optablate_lite.tasks.task import Encoder, Prompt, Task, stable_hash
 _SPLITS = ("train",) * 8 + ("validation", "test")
 _SIZES = {"train": 1_000_000, "validation": 10_000, "test": 10_000}
 
-Draw = Callable[[int, random.Random], Prompt]
+# A text, and how to make its prompt. Most texts belong to another split, and are never tokenised.
+Drawn = tuple[str, Callable[[], Prompt]]
+Draw = Callable[[int, random.Random], Drawn]
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Generated(Sequence[Prompt]):
         index = range(len(self))[index]
         rng = random.Random(stable_hash(self.seed, self.split, index))
         drawn = (self.draw(index, rng) for _ in itertools.count())
-        return next(p for p in drawn if _SPLITS[stable_hash(p.text) % len(_SPLITS)] == self.split)
+        return next(make() for text, make in drawn if _SPLITS[stable_hash(text) % len(_SPLITS)] == self.split)
 
 
 def generated_task(name: str, draw: Draw, encoder: Encoder, seed: int) -> Task:

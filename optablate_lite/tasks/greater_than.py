@@ -6,7 +6,7 @@ from functools import partial
 from importlib.resources import files
 
 from optablate_lite.engine.weights import Model
-from optablate_lite.tasks.generated import generated_task
+from optablate_lite.tasks.generated import Drawn, generated_task
 from optablate_lite.tasks.task import Encoder, Prompt, Task
 
 WORDS = json.loads(files("optablate_lite.tasks").joinpath("greater_than.json").read_text(encoding="utf-8"))
@@ -37,10 +37,14 @@ def greater_than(model: Model, seed: int = 0) -> Task:
 
 def _draw(
     encoder: Encoder, nouns: list[str], years: list[int], first: int, index: int, rng: random.Random
-) -> Prompt:
+) -> Drawn:
     year = rng.choice(years)
     opening = f"The {rng.choice(nouns)} lasted from the year {year}"
     text = f"{opening} to the year {year // 100}"
-    # The twin is made from tokens: as text, a year such as 1001 would split in another place.
-    tokens, digits = encoder(text), len(encoder(opening)) - 1
-    return Prompt(text, tokens, (*tokens[:digits], first, *tokens[digits + 1 :]))
+
+    def make() -> Prompt:
+        # The twin is made from tokens: as text, a year such as 1001 would split in another place.
+        tokens, digits = encoder(text), len(encoder(opening)) - 1
+        return Prompt(text, tokens, (*tokens[:digits], first, *tokens[digits + 1 :]))
+
+    return text, make

@@ -6,7 +6,7 @@ from functools import partial
 from importlib.resources import files
 
 from optablate_lite.engine.weights import Model
-from optablate_lite.tasks.generated import generated_task
+from optablate_lite.tasks.generated import Drawn, generated_task
 from optablate_lite.tasks.task import Encoder, Prompt, Task
 
 WORDS = json.loads(files("optablate_lite.tasks").joinpath("ioi.json").read_text(encoding="utf-8"))
@@ -29,11 +29,11 @@ def ioi(model: Model, seed: int = 0) -> Task:
     return generated_task("ioi", partial(_draw, encoder, names), encoder, seed)
 
 
-def _draw(encoder: Encoder, names: dict[str, int], index: int, rng: random.Random) -> Prompt:
+def _draw(encoder: Encoder, names: dict[str, int], index: int, rng: random.Random) -> Drawn:
     template = WORDS["templates"][index % len(WORDS["templates"])]
     answer, subject, *others = rng.sample(list(names), 5)
     scene = {"place": rng.choice(WORDS["places"]), "object": rng.choice(WORDS["objects"])}
     first, second = (subject, answer) if index % 2 else (answer, subject)
     text = template.format(first=first, second=second, subject=subject, **scene)
     twin = template.format(first=others[0], second=others[1], subject=others[2], **scene)
-    return Prompt(text, encoder(text), encoder(twin), names[answer], names[subject])
+    return text, lambda: Prompt(text, encoder(text), encoder(twin), names[answer], names[subject])

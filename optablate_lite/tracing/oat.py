@@ -71,19 +71,15 @@ class Trainer:
         self._kept: Cache[list[CleanFacts]] = Cache(CACHE_BYTES)
 
     @cached_property
-    def _rough(self) -> Engine:
-        return self.engine.for_search()
-
-    @cached_property
     def _validation(self) -> list[CleanFacts]:
         return self._clean(self._validation_facts)
 
     def _clean(self, facts: Sequence[Fact]) -> list[CleanFacts]:
-        return [CleanFacts(self._rough, part, self.engine.search_dtype) for part in parts(facts)]
+        return [CleanFacts(self.engine.rough, part, self.engine.search_dtype) for part in parts(facts)]
 
     def validation_losses(self, vector: Vector, windows: Sequence[Window]) -> Float[Tensor, " window"]:
         """All at once, which costs a fraction of one window after another."""
-        engine = self._rough
+        engine = self.engine.rough
         lost = [
             trace_grid(engine, part, with_vector(engine, part, vector), windows) for part in self._validation
         ]
@@ -99,10 +95,10 @@ class Trainer:
 
         def gradients(vector: Vector, step: int) -> Float[Tensor, "fact d_model"]:
             batch = self._batch(skip + step - 1)
-            return torch.cat([fact_gradients(self._rough, part, vector, window) for part in batch])
+            return torch.cat([fact_gradients(self.engine.rough, part, vector, window) for part in batch])
 
         def validate(vector: Vector) -> float:
-            lost = [lost_with(self._rough, part, vector, window) for part in self._validation]
+            lost = [lost_with(self.engine.rough, part, vector, window) for part in self._validation]
             return float(torch.cat(lost).mean())
 
         rule = fit.rule(self.engine.weights.embed)

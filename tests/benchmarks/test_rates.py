@@ -70,7 +70,7 @@ def masked_step(engine, prompts):
 
 def lens_step(engine, prompts):
     """The gradient for the OCA lens at layer 4."""
-    rough, budget = engine.for_search(), LENSES["book"]
+    rough, budget = engine.rough, LENSES["book"]
     windows = [prompt.tokens[:12] for prompt in prompts[: budget.batch // 8]]
     with torch.no_grad():
         batch = TrainingSamples(rough, windows, [4], 8, budget.batch, budget.shortlist)[0]
