@@ -1,5 +1,7 @@
 # make book                 execute every chapter, and build the book in _build/html
-# make test                 lint, unit tests, the book, then the book in a browser
+# make test                 lint, unit and integration tests, the book, then the book in a browser
+# make unit                 test each layer by itself, on tiny random models
+# make integration          test whole jobs: the API, commands, faults, a cluster and real models
 # make chapter ONLY="01 03" execute the chapters whose names start so, and rebuild with the others as they were
 # make html                 rebuild without executing anything, after a change to a .md page or the theme
 # make bench                measure speed and memory
@@ -20,14 +22,18 @@ STAGE := build/stage
 CHAPTERS := $(sort $(wildcard book/*.ipynb))
 CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 
-.PHONY: book test lint unit browser chapter html bench colab-check install-check address picture format stage
+# Tiny models gain nothing from a second thread, so two processes take one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
+INTEGRATION := $(addprefix tests/,test_real_models.py test_gpt2.py test_cuda.py test_cli.py runs api)
+
+.PHONY: book test lint unit integration browser chapter html bench colab-check install-check address picture format stage
 .NOTPARALLEL:
 
 book: $(VENV)
 	rm -rf $(STAGE)
 	$(MAKE) chapter CHOSEN="$(CHAPTERS)"
 
-test: lint unit book browser
+test: lint unit integration book browser
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -36,7 +42,10 @@ lint: $(VENV)
 	$(BIN)/lint-imports
 
 unit: $(VENV)
-	$(BIN)/pytest
+	$(PYTEST) $(INTEGRATION:%=--ignore=%)
+
+integration: $(VENV)
+	$(PYTEST) $(INTEGRATION)
 
 browser: $(VENV)
 	command -v chromium || (apt-get update -qq && apt-get install -y -qq chromium) > /dev/null || true
