@@ -77,6 +77,8 @@ def _record(
         if value is not None and not isinstance(value, str):
             raise ValueError(f"{where}: '{column}' must be text in double quotes.")
         fields[column] = value or ""
+        if "\0" in fields[column]:  # JSON can spell one
+            raise ValueError(f"{where}: '{column}' holds a NUL character, which is not plain text.")
     for column in required:
         if not fields.get(column, "").strip():
             raise ValueError(f"{where}: '{column}' is {'empty' if column in fields else 'missing'}.")

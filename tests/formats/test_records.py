@@ -106,6 +106,7 @@ def test_several_required_columns(read):
         ("p.txt", "café".encode("cp1252"), ": not UTF-8 text. Save it as UTF-8"),
         ("p.txt", "a".encode("utf-16"), ": not UTF-8 text. Save it as UTF-8"),
         ("p.txt", "a".encode("utf-16-le"), ", row 1: a NUL character"),
+        ("p.jsonl", '{"prompt": "a\\u0000"}', ", row 1: 'prompt' holds a NUL character"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": 7}', ", row 2: 'prompt' must be text"),
         ("p.jsonl", '{"prompt": "a", "counterfactual": ["b"]}', ", row 1: 'counterfactual' must be text"),
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', ", row 1: 'prompt' appears twice"),
