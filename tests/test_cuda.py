@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from distributed import LocalCluster
 
 import optablate_lite as oa
 from optablate_lite.runs import units
@@ -93,3 +94,23 @@ def test_lenses_score_respond_and_classify_the_same(models, small_budget, docume
     examples = [(f"{word} {i}", word) for word in ("school", "store") for i in range(9)]
     cpu, gpu = (oa.elicit(model, examples, fits[0], budget=small_budget).table for model in models)
     assert gpu.accuracy.tolist() == pytest.approx(cpu.accuracy.tolist(), abs=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:Using plain hooks")
+@pytest.mark.parametrize("target", ["a0.h1+m1", "blocks.1.hook_resid_pre"])
+def test_sets_hook_points_and_saved_constants_score_the_same(models, small_budget, target):
+    def gaps(model):
+        result = oa.ablate(model, task := oa.ioi(model), [target], "mean,optimal", budget=small_budget)
+        again = oa.score_constants(model, [prompt.text for prompt in task.validation[:5]], result)
+        return [*result.table.gap, *again.table.gap]
+
+    assert gaps(models[1]) == pytest.approx(gaps(models[0]), rel=0.02)
+
+
+def test_workers_on_the_gpu_give_a_local_runs_gaps(models, small_budget):
+    gpu, task = models[1], oa.ioi(models[1])
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+        there = oa.ablate(gpu, task, COMPONENTS, budget=small_budget, scheduler=cluster.scheduler_address)
+    here = oa.ablate(gpu, task, COMPONENTS, budget=small_budget)
+    assert there.table.gap.tolist() == pytest.approx(here.table.gap.tolist(), rel=1e-3)

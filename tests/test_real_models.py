@@ -9,6 +9,9 @@ from optablate_lite.engine.affine import search_dtype
 from optablate_lite.engine.batch import pack
 from optablate_lite.engine.clean import clean_run
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.experiments.reproduce import _label
+from optablate_lite.experiments.table1 import Table1
+from optablate_lite.runs.budgets import ABLATION
 from optablate_lite.tasks.facts import encode_facts
 from optablate_lite.tracing.oat import lost_with
 from optablate_lite.tracing.restore import CleanFacts, Window
@@ -74,6 +77,14 @@ def test_a_fitted_oca_lens_is_the_model_with_its_attention_hooked(real, task, sm
         hooked = real.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1].log_softmax(-1)
     assert torch.allclose(result.lens("oca")(stream, layer), hooked, atol=2e-3)
     assert result.losses("oca", layer).mean() < result.losses("mean", layer).mean()
+
+
+@pytest.mark.filterwarnings("error:These prompts differ")
+@pytest.mark.parametrize("real", [PYTHIA], indirect=True)
+def test_pythias_table1_is_compared_with_its_own_stored_run(real):
+    assert PYTHIA in _label(Table1(real, ABLATION["quick"], 0), "table1")
+    with pytest.warns(UserWarning, match="These prompts differ"):
+        _label(Table1(real, ABLATION["quick"], 1), "table1")
 
 
 @torch.no_grad()

@@ -174,11 +174,13 @@ def reproduce(request: Request) -> Iterator[Result]:
 
 def _label(job: Job, name: str, folder: str = "") -> str:
     """Marks the job as the experiment, and gives its command."""
-    settings, stored = job.settings, STORED / name / folder
+    settings = job.settings
     settings["options"]["experiment"] = name
+    model, budget = settings["model"]["name"], settings["budget"]["name"]
+    own = STORED / f"{name}-{Path(model).name}"  # a second model's run, as of Table 1
+    stored = own if own.exists() else STORED / name / folder
     if (stored / MANIFEST).exists() and read_manifest(stored)["data"] != settings["data"]:
         warnings.warn(
             f"These prompts differ from those of the stored {name}, so the numbers will too.", stacklevel=2
         )
-    model, budget = settings["model"]["name"], settings["budget"]["name"]
     return f"reproduce {name} --model {model} --budget {budget} --seed {job.seed}"

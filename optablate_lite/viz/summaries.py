@@ -52,8 +52,10 @@ def plot_curves(gaps: pd.DataFrame, xlabel: str, margins: pd.DataFrame | None = 
     return figure
 
 
-def plot_table1(ours: pd.DataFrame, paper: pd.DataFrame) -> Figure:
-    """Our Table 1 beside the paper's. Both have statistic, method and value; `ours` also low and high."""
+def plot_table1(
+    ours: pd.DataFrame, paper: pd.DataFrame, names: tuple[str, str] = ("Ours", "The paper")
+) -> Figure:
+    """One Table 1 beside another. Both have statistic, method and value; `ours` also low and high."""
     figure, axes = panels(3.3, 1, 2, wspace=0.06)
     for ax, (statistic, (label, reference)) in zip(axes, STATISTICS.items(), strict=True):
         mine, theirs = (table[table["statistic"] == statistic].set_index("method") for table in (ours, paper))
@@ -67,9 +69,8 @@ def plot_table1(ours: pd.DataFrame, paper: pd.DataFrame) -> Figure:
     axes[1].set_xlim(left=0)
     axes[1].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     keys = [Line2D([], [], color=GREY, marker="o", lw=2), Line2D([], [], color=INK, marker="x", ls="")]
-    figure.legend(
-        keys, ["Ours, with its 95% interval", "The paper"], loc="outside upper center", ncols=2, frameon=False
-    )
+    labels = [f"{names[0]}, with its 95% interval", names[1]]
+    figure.legend(keys, labels, loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
