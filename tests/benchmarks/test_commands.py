@@ -3,22 +3,35 @@
 import os
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 import optablate_lite as oa
 
+CHAPTERS = sorted((Path(__file__).parents[2] / "book").glob("*.ipynb"))
 
-def measure(command, out):
-    began = time.perf_counter()
-    arguments = [sys.executable, "-m", "optablate_lite", *command.split(), "--out", str(out)]
+
+def spawn(label, *arguments):
+    began, arguments = time.perf_counter(), [sys.executable, "-m", *map(str, arguments)]
     quiet = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
     _, status, usage = os.wait4(os.posix_spawn(sys.executable, arguments, os.environ, file_actions=quiet), 0)
     assert status == 0
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     seconds = time.perf_counter() - began
-    print(f"optablate {command}: {seconds:.0f} s, {peak:.1f} GB")
-    return oa.load_run(out), seconds, peak
+    print(f"{label}: {seconds:.0f} s, {peak:.1f} GB")
+    return seconds, peak
+
+
+def measure(command, out):
+    cost = spawn(f"optablate {command}", "optablate_lite", *command.split(), "--out", out)
+    return oa.load_run(out), *cost
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
+def test_a_chapter_as_a_reader_first_runs_it(chapter):
+    """With its exercises still to do."""
+    assert spawn(chapter.stem, "jupyter", "execute", chapter)[1] < 6
 
 
 # A head of the first layer is the slowest, since every later layer runs again.
