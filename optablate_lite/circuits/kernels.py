@@ -60,7 +60,7 @@ class ByNode:
     def __call__(
         self, streams: Streams, cells: Cells, out: Streams | None = None, keep: Tensor | None = None
     ) -> Streams:
-        """Into `out`, to which the products are added if each cell has a share of it to `keep`."""
+        """Writes the products to `out`. With `keep`, a factor for each cell, that is `keep · out` + them."""
         out = streams.new_empty(len(streams), self._width, dtype=torch.float32) if out is None else out
         for times, (start, stop) in zip(self._maps, itertools.pairwise(cells.bounds), strict=True):
             if stop > start:

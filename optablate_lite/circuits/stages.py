@@ -23,7 +23,7 @@ class Network:
         self._scratch: dict[str, Streams] = {}
 
     def scratch(self, name: str, cells: int) -> Streams:
-        """The same memory as last time, with zeros in cell 0. Fresh pages would take a fifth of a step."""
+        """The same memory as last time, with zeros in cell 0. Fresh pages would take a seventh of a step."""
         if len(self._scratch.get(name, ())) < cells:
             self._scratch.pop(name, None)  # first, so that two are never in memory
             self._scratch[name] = self.zeros(cells + cells // 8)
