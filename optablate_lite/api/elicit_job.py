@@ -21,8 +21,8 @@ from optablate_lite.runs.budgets import ElicitBudget
 from optablate_lite.runs.files import Arrays, Results
 from optablate_lite.runs.runner import Runner
 from optablate_lite.runs.units import Tensors
+from optablate_lite.tasks.encoder import Encoder
 from optablate_lite.tasks.few_shot import CONDITIONS, Examples, draw_groups, label_tokens
-from optablate_lite.tasks.task import Encoder
 
 
 class ElicitJob(Job[Engine]):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from optablate_lite.formats.download import hub_table
 from optablate_lite.formats.records import read_records
+from optablate_lite.tasks.checks import require_text
 
 SOURCE = (
     "Elriggs/openwebtext-100k"  # on the Hugging Face hub: a sample of OpenWebText (Gokaslan and Cohen 2019)
@@ -14,12 +15,12 @@ Text = str | Path | Iterable[str]
 
 
 def read_documents(text: Text) -> list[str]:
+    """Return the documents of a file or a list."""
     if isinstance(text, str | Path):
         return [record.fields["text"] for record in read_records(text, ["text"])]
     documents = list(text)
     for row, document in enumerate(documents, 1):
-        if not isinstance(document, str):
-            raise ValueError(f"text, row {row}: expected text, not {document!r}.")
+        require_text(document, f"text, row {row}")
     return documents
 
 

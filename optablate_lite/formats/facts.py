@@ -6,9 +6,11 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from optablate_lite.formats.columns import Columns
 from optablate_lite.formats.download import download
 from optablate_lite.formats.records import read_records
-from optablate_lite.tasks.facts import FactRow, find_subject
+from optablate_lite.tasks.checks import quote, require_short_text
+from optablate_lite.tasks.facts import FactRow, find_subject, subject_spans
 
 COLUMNS = ("prompt", "subject", "answer")
 SOURCES = {
@@ -20,15 +22,16 @@ SAMPLING = (
     "answer; none whose prompt holds its answer, or does not hold its subject exactly once"
 )
 
-Facts = str | Path | Iterable[Sequence[str] | Mapping[str, str]]
+Facts = str | Path | Iterable[Sequence[str] | Mapping[str, object]]
 
 
 def read_facts(facts: Facts) -> list[FactRow]:
-    """Refuses a row whose subject cannot be found, which takes no model."""
+    """Return the facts of a file or a list. A fact whose subject cannot be found is refused."""
     if isinstance(facts, str | Path):
-        given = [(record.where, record.fields) for record in read_records(facts, COLUMNS)]
-        rows = [_row(where, fields) for where, fields in given]
-    elif not (rows := [_row(f"facts, row {index}", each) for index, each in enumerate(facts, 1)]):
+        rows = [_row(record.where, record.fields) for record in read_records(facts, COLUMNS)]
+    else:
+        rows = [_row(f"facts, row {index}", fact) for index, fact in enumerate(facts, 1)]
+    if not rows:
         raise ValueError("There are no facts.")
     for where, prompt, subject, _ in rows:
         find_subject(where, prompt, subject)
@@ -36,10 +39,27 @@ def read_facts(facts: Facts) -> list[FactRow]:
 
 
 def _row(where: str, fact: object) -> FactRow:
-    match [fact.get(column) for column in COLUMNS] if isinstance(fact, Mapping) else fact:
+    if isinstance(fact, Mapping):
+        fields = Columns(COLUMNS).read(where, fact.items())
+        fact = [fields[column] for column in COLUMNS]
+    match fact:
         case [str(prompt), str(subject), str(answer)] if subject.strip() and answer.strip():
-            return where, prompt, subject, answer
-    raise ValueError(f"{where}: a fact is three texts, its prompt, subject and answer, and not {fact!r}.")
+            for column, text in zip(COLUMNS, (prompt, subject, answer), strict=True):
+                require_short_text(text, f"{where}: the {column}")
+            return where, _fill_in(prompt, subject), subject, answer
+    raise ValueError(
+        f"{where}: a fact is three texts, its prompt, subject and answer, and not {quote(fact)}."
+    )
+
+
+def _fill_in(prompt: str, subject: str) -> str:
+    """Put the subject in the place of `{}`, unless the prompt has it already, as a line of code might."""
+    if prompt.count("{}") != 1:
+        return prompt
+    spelled = subject.strip()
+    if any(prompt[start:stop] == spelled for start, stop in subject_spans(prompt, subject)):
+        return prompt
+    return prompt.replace("{}", spelled)
 
 
 def public_facts(data_dir: Path | None) -> list[FactRow]:
@@ -52,7 +72,7 @@ def public_facts(data_dir: Path | None) -> list[FactRow]:
             records = read_records(data_dir / "facts" / f"{name}.jsonl", COLUMNS)
             found = [_row(record.where, record.fields)[1:] for record in records]
         for prompt, subject, answer in sorted(found):
-            if answer.casefold() not in prompt.casefold() and _has_subject(prompt, subject):
+            if answer.casefold() not in prompt.casefold() and len(subject_spans(prompt, subject)) == 1:
                 rows.setdefault((subject, answer), (name, prompt, subject, answer))
     return list(rows.values())
 
@@ -72,11 +92,3 @@ def _relations(content: bytes) -> Iterator[tuple[str, str, str]]:
                     fact["subject"],
                     fact["object"],
                 )
-
-
-def _has_subject(prompt: str, subject: str) -> bool:
-    try:
-        find_subject("", prompt, subject)
-    except ValueError:
-        return False
-    return True

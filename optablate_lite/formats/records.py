@@ -1,21 +1,21 @@
-"""Rows of text from a user's .txt, .csv, .tsv or .jsonl file, exactly as typed."""
+"""Rows of text from a user's .txt, .csv, .tsv, .json or .jsonl file, exactly as typed."""
 
-import csv
-import json
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from optablate_lite.formats.text import MAX_BYTES, read_text
+from optablate_lite.formats.columns import Columns, Pairs, tidy_name
+from optablate_lite.formats.json_values import JsonObject, json_values
+from optablate_lite.formats.tables import HEADER_CHARACTERS, SEPARATORS, table_rows
+from optablate_lite.formats.text import read_text
 
-MAX_ROWS = 1_000_000  # Counted as lines, so that a file is refused before it is parsed.
-HEADER_ROWS = 50
-SEPARATORS = ",;\t|"
+MAX_ROWS = 1_000_000
+ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl")
 
-# Each row is its place in the file and its (column, value) pairs, in which a column may repeat.
-Rows = Iterator[tuple[str, Iterable[tuple[str, object]]]]
+# Each row is its place in the file, and its names and values.
+Rows = Iterator[tuple[str, Pairs]]
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,13 @@ class Record:
 
 
 def read_records(path: str | Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
-    """The rows of a file under these lower-case column names, or a ValueError naming file, row and cause."""
+    """Return a file's rows under these lower-case column names, or refuse it by file, row and cause."""
     path = Path(path)
-    suffix, columns = path.suffix.lower(), [*required, *optional]
-    lines = _read_lines(path)
-    if suffix == ".txt":
-        rows = _text_rows(path.name, lines, required, columns)
-    elif suffix == ".jsonl":
-        rows = _json_rows(path.name, lines)
-    else:
-        rows = _table_rows(path.name, lines, required, columns, "\t" if suffix == ".tsv" else ",")
-    records = [_record(where, pairs, required, columns) for where, pairs in rows]
+    columns = Columns(required, optional)
+    records = []
+    for where, pairs in _rows(path, columns):
+        records.append(Record(where, columns.read(where, pairs)))
+        _require_few_rows(path.name, len(records))
     if not records:
         raise ValueError(f"{path.name}: the file has no rows of data.")
     if odd := next((each for each in records if "\xa0" in "".join(each.fields.values())), None):
@@ -48,119 +44,67 @@ def read_records(path: str | Path, required: Sequence[str], optional: Sequence[s
     return records
 
 
-def _read_lines(path: Path) -> list[str]:
-    """The file's lines, each with its line end as a newline."""
-    if path.is_file() and path.suffix.lower() not in (".txt", ".csv", ".tsv", ".jsonl"):
-        raise ValueError(f"{path.name}: the file must be .txt, .csv, .tsv or .jsonl.")
+def _rows(path: Path, columns: Columns) -> Rows:
+    ending = path.suffix.lower()
+    if path.is_file() and ending not in ENDINGS:
+        raise ValueError(f"{path.name}: the file must be .txt, .csv, .tsv, .json or .jsonl.")
     text = read_text(path)
-    if text.count("\n", 0, -1) >= MAX_ROWS:
-        raise ValueError(f"{path.name}: over the limit of {MAX_ROWS:,} rows. Use a sample of it.")
     if not text.strip():
-        raise ValueError(f"{path.name}: the file has no rows of data.")
+        return iter(())
+    if ending in (".json", ".jsonl"):
+        return _json_rows(path.name, text, columns)
+    # Counted as lines, so that the file is refused before it is parsed.
+    _require_few_rows(path.name, text.count("\n", 0, -1) + 1)
     # str.splitlines would also split at form feeds and Unicode's line separators.
-    return re.findall(r"[^\n]*\n|[^\n]+", text)
+    lines = re.findall(r"[^\n]+\n?|\n", text)
+    if ending == ".txt":
+        return _text_rows(path.name, lines, columns)
+    return table_rows(path.name, lines, columns, "\t" if ending == ".tsv" else ",")
 
 
-def _name(cell: str) -> str:
-    return cell.strip().strip('"').strip().lower()
+def _require_few_rows(file: str, count: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"{file}: over the limit of {MAX_ROWS:,} rows. Use a sample of it.")
 
 
-def _record(
-    where: str, pairs: Iterable[tuple[str, object]], required: Sequence[str], columns: Sequence[str]
-) -> Record:
-    fields: dict[str, str] = {}
-    for key, value in pairs:
-        if (column := _name(key)) not in columns:
-            continue
-        if column in fields:
-            raise ValueError(f"{where}: '{column}' appears twice. Keep one.")
-        if value is not None and not isinstance(value, str):
-            raise ValueError(f"{where}: '{column}' must be text in double quotes.")
-        fields[column] = value or ""
-        if "\0" in fields[column]:  # JSON can spell one
-            raise ValueError(f"{where}: '{column}' holds a NUL character, which is not plain text.")
-    for column in required:
-        if not fields.get(column, "").strip():
-            raise ValueError(f"{where}: '{column}' is {'empty' if column in fields else 'missing'}.")
-    return Record(where, {column: fields[column] for column in columns if fields.get(column, "").strip()})
-
-
-def _text_rows(file: str, lines: list[str], required: Sequence[str], columns: Sequence[str]) -> Rows:
-    if len(required) != 1:
-        raise ValueError(f"{file}: a .txt file cannot hold {', '.join(required)}. Use .csv, .tsv or .jsonl.")
+def _text_rows(file: str, lines: list[str], columns: Columns) -> Rows:
+    """Give each line as the one required column."""
+    if len(columns.required) != 1:
+        needed = ", ".join(columns.required)
+        raise ValueError(f"{file}: a .txt file cannot hold {needed}. Use .csv, .tsv, .json or .jsonl.")
+    (column,) = columns.required
     rows = [(row, line.removesuffix("\n")) for row, line in enumerate(lines, 1) if line.strip()]
     row, first = rows[0]
-    names = set(map(_name, re.split(f"[{SEPARATORS}]", first)))
-    if names <= set(columns) or ("\t" in first and required[0] in names):
+    names = {tidy_name(cell) for cell in re.split(f"[{SEPARATORS}]", first[:HEADER_CHARACTERS])}
+    found = columns.among(names)
+    if len(found) == len(names) or ("\t" in first and column in found):
         raise ValueError(f"{file}, row {row}: a header in a .txt file. Delete it, or name the file .csv.")
-    return ((f"{file}, row {row}", [(required[0], line)]) for row, line in rows)
+    return ((f"{file}, row {row}", [(column, line)]) for row, line in rows)
 
 
-def _json_rows(file: str, lines: list[str]) -> Rows:
-    # Objects become tuples of pairs, where a dict would hide a repeated key.
-    decoder = json.JSONDecoder(object_pairs_hook=tuple)
-    for row, line in enumerate(lines, 1):
-        if not line.strip():
+def _json_rows(file: str, text: str, columns: Columns) -> Rows:
+    """Give each object as a row. One on its own is numbered by its line, and one in an array by its place."""
+    for line, value in json_values(file, text, JsonObject):
+        items = _array_of_rows(value, columns)
+        if items is None:
+            yield _json_row(f"{file}, row {line}", value, columns)
             continue
-        where, rule = f"{file}, row {row}", "Each line must be one JSON object"
-        try:
-            pairs = decoder.decode(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{where}: invalid JSON at character {error.pos + 1}. {rule}.") from None
-        if not isinstance(pairs, tuple):
-            raise ValueError(f"{where}: not an object. {rule}.")
-        yield where, pairs
+        array = "" if line == 1 else f" of the array on line {line}"
+        for index, item in enumerate(items, 1):
+            yield _json_row(f"{file}, row {index}{array}", item, columns)
 
 
-def _table_rows(
-    file: str, lines: list[str], required: Sequence[str], columns: Sequence[str], usual: str
-) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
-    hidden = 1 if declared else 0  # Excel does not show or number the sep= line.
-    # The header is the first line that names the most columns; a title above it may name some too.
-    start, separator, header = max(
-        (
-            (index, separator, next(csv.reader([line], delimiter=separator)))
-            for index, line in enumerate(lines[:HEADER_ROWS])
-            for separator in (declared[1] if declared else usual + SEPARATORS)
-        ),
-        key=lambda candidate: len(set(map(_name, candidate[2])) & set(columns)),
-    )
-    names = [_name(cell) for cell in header]
-    row, line = start + 1 - hidden, start + 1
+def _array_of_rows(value: object, columns: Columns) -> list[object] | None:
+    """Return the value if it is an array, or the array that auto-circuit keeps under `prompts`."""
+    if isinstance(value, JsonObject):
+        entries = {tidy_name(key): entry for key, entry in value.items()}
+        is_row = columns.required[0] in columns.among(entries)
+        value = None if is_row else entries.get("prompts")
+    return value if isinstance(value, list) else None
 
-    def where() -> str:
-        return f"{file}, row {row}" + (f" (line {line})" if line != row else "")
 
-    for column in columns:
-        if column in required and column not in names:
-            raise ValueError(f"{file}: no column '{column}'. A header row must name {', '.join(required)}.")
-        if names.count(column) > 1:
-            raise ValueError(f"{where()}: '{column}' appears twice. Keep one.")
-    named = max(index for index, name in enumerate(names, 1) if name)
-    padded = [index for index, cell in enumerate(header) if names[index] in columns and cell[0] == " "]
-    quoting = f'Put text that holds {separator!r} or a quote in double quotes, and write "" for a quote.'
-
-    reader = csv.reader(lines[start + 1 :], delimiter=separator, strict=True)
-    while True:
-        row, line = row + 1, start + 2 + reader.line_num
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            raise ValueError(f"{where()}: a quote is unclosed, or text follows it. {quoting}") from None
-        if not "".join(cells).strip():
-            continue
-        if any(cells[index].startswith(" ") for index in padded if index < len(cells)):
-            raise ValueError(
-                f"{where()}: a value and its header both start with a space, which may be padding or text. "
-                "Remove the spaces from the header, and from each value that should not keep them."
-            )
-        # An empty extra cell counts too: it may be the comma that ends a prompt.
-        if len(cells) > len(header) or "".join(cells[named:]).strip():
-            raise ValueError(f"{where()}: {len(cells)} cells, but the header names {named}. {quoting}")
-        if [_name(cell) for cell in cells] == names:
-            raise ValueError(f"{where()}: the header appears again. Delete this row.")
-        yield where(), zip(names, cells, strict=False)
+def _json_row(where: str, value: object, columns: Columns) -> tuple[str, Pairs]:
+    if not isinstance(value, JsonObject):
+        example = ", ".join(f'"{column}": "..."' for column in columns.required)
+        raise ValueError(f"{where}: not an object. Each row must be one, such as {{{example}}}.")
+    return where, value.items()

@@ -4,7 +4,6 @@ import itertools
 import random
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +11,12 @@ import torch
 
 from optablate_lite.engine.batch import Tokens, batch_indices, pack
 from optablate_lite.engine.forward import Engine
-from optablate_lite.tasks.task import VALIDATION_SHARE, Encoder, spaced_warning, stable_hash
+from optablate_lite.tasks.checks import quote
+from optablate_lite.tasks.encoder import Encoder, Span
+from optablate_lite.tasks.spacing import is_whole_words
+from optablate_lite.tasks.task import VALIDATION_SHARE, stable_hash
 
 TEST_SHARE = 0.4
-_LETTER = r"[\w\u0300-\u036f]"  # an accent that is typed apart from its letter is inside the word too
 
 # Where a fact came from (for messages), its prompt, its subject and its answer.
 FactRow = tuple[str, str, str, str]
@@ -35,36 +36,53 @@ class Fact:
         return tuple(-1 if at in self.subject else token for at, token in enumerate(self.tokens))
 
 
-def find_subject(where: str, prompt: str, subject: str) -> tuple[int, int]:
-    """The characters of `prompt` where `subject` stands as whole words, by preference in its own case."""
+def subject_spans(prompt: str, subject: str) -> list[Span]:
+    """Return each place where `subject` stands in `prompt` as whole words, by preference in its own case."""
     spellings = "|".join(re.escape(unicodedata.normalize(form, subject.strip())) for form in ("NFC", "NFD"))
-    pattern = rf"(?<!{_LETTER})(?=({spellings})(?!{_LETTER}))"
-    found = list(re.finditer(pattern, prompt)) or list(re.finditer(pattern, prompt, re.IGNORECASE))
-    if not found:
-        raise ValueError(f"{where}: the subject {subject!r} is not among the words of {prompt!r}.")
-    if len(found) > 1:
+    pattern = f"(?=({spellings}))"  # a lookahead, so that places may overlap
+    for flags in (re.NOFLAG, re.IGNORECASE):
+        spans = [match.span(1) for match in re.finditer(pattern, prompt, flags)]
+        whole = [span for span in spans if is_whole_words(prompt, *span)]
+        if whole:
+            return whole
+    return []
+
+
+def find_subject(where: str, prompt: str, subject: str) -> Span:
+    """Return the one place where `subject` stands in `prompt`, or refuse the fact."""
+    spans = subject_spans(prompt, subject)
+    if not spans:
+        raise ValueError(f"{where}: the subject {quote(subject)} is not among the words of {quote(prompt)}.")
+    if len(spans) > 1:
         raise ValueError(
-            f"{where}: the subject {subject!r} is in {prompt!r} {len(found)} times, so corrupting one would "
-            "leave another. Reword the prompt."
+            f"{where}: the subject {quote(subject)} is in {quote(prompt)} {len(spans)} times, so corrupting "
+            "one would leave another. Reword the prompt."
         )
-    return found[0].span(1)
+    return spans[0]
 
 
 def encode_facts(encoder: Encoder, rows: Sequence[FactRow], seed: int) -> list[Fact]:
-    """In an order that is random, keeps each subject's facts together, and ignores the given order."""
-    facts = []
-    for row, (where, prompt, subject, answer) in enumerate(rows):
-        tokens, (start, stop) = encoder(prompt, f"{where}: the prompt"), find_subject(where, prompt, subject)
-        encoded = encoder.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)
-        offsets = enumerate(encoded["offset_mapping"][1 - len(tokens) :], 1)
-        if not (covered := [position for position, (a, b) in offsets if a < stop and b > start]):
-            raise ValueError(f"{where}: the subject {subject!r} has no token after BOS.")
-        first = encoder.continuation(answer.strip(), prompt)
-        name = unicodedata.normalize("NFC", subject.strip()).casefold()
-        facts.append(Fact(row, tokens, range(covered[0], covered[-1] + 1), first, name))
-    if spaced := [where for where, prompt, *_ in rows if prompt.endswith(" ")]:
-        warnings.warn(spaced_warning(spaced), stacklevel=4)
+    """Tokenise facts, in a random order that keeps each subject's together and ignores the given order."""
+    facts = [_encode_fact(encoder, index, row) for index, row in enumerate(rows)]
     return sorted(facts, key=lambda f: (stable_hash(seed, f.name), f.tokens, f.subject.start, f.answer))
+
+
+def _encode_fact(encoder: Encoder, index: int, row: FactRow) -> Fact:
+    where, prompt, subject, answer = row
+    answered = encoder.with_answer(prompt, answer.strip(), where)
+    start, stop = find_subject(where, prompt, subject)
+    if answered.answer_span[0] < stop:
+        raise ValueError(
+            f"{where}: the end of the subject {quote(subject)} and the start of the answer {quote(answer)} "
+            "are one token, so the subject cannot be corrupted alone. Reword the prompt."
+        )
+    positions = [
+        position for position, span in enumerate(answered.spans) if span[0] < stop and span[1] > start
+    ]
+    if not positions:
+        raise ValueError(f"{where}: the subject {quote(subject)} has no token after BOS.")
+    name = unicodedata.normalize("NFC", subject.strip()).casefold()
+    return Fact(index, answered.tokens, range(positions[0], positions[-1] + 1), answered.answer, name)
 
 
 @torch.no_grad()

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.tasks.task import Encoder, stable_hash
+from optablate_lite.tasks.checks import quote
+from optablate_lite.tasks.encoder import Encoder
+from optablate_lite.tasks.task import stable_hash
 
 DEMONSTRATIONS = 9
 CONDITIONS = ("correct", "permuted")
@@ -34,29 +36,55 @@ class Group:
 
 
 def label_tokens(encoder: Encoder, examples: Examples) -> list[int]:
-    tokens = [encoder.continuation(word, f"{examples.cue}:") for word in examples.words]
-    if len(tokens) < 2:
-        raise ValueError(
-            f"{examples.name}: there must be two labels or more, and not {list(examples.words)}."
-        )
+    """Return the token by which each label is predicted: its first, as it stands in a demonstration."""
+    _, tokens = _encode_labels(encoder, examples)
     for word, token in zip(examples.words, tokens, strict=True):
-        if (first := examples.words[tokens.index(token)]) != word:
+        first = examples.words[tokens.index(token)]
+        if first != word:
             raise ValueError(
-                f"{examples.name}: the labels {first!r} and {word!r} start with the same token, "
+                f"{examples.name}: the labels {quote(first)} and {quote(word)} start with the same token, "
                 f"{encoder.tokenizer.decode([token])!r}, so a prediction cannot tell them apart. Rename one."
             )
     return tokens
 
 
+def _encode_labels(encoder: Encoder, examples: Examples) -> tuple[Tokens, list[int]]:
+    """Return the tokens that end every query after its cue, and then each label's next token.
+
+    Some tokenisers make the space before a digit a token of its own. If every label starts with that token,
+    it tells none apart, and so it joins the query.
+    """
+    if len(examples.words) < 2:
+        raise ValueError(
+            f"{examples.name}: there must be two labels or more, and not {quote(list(examples.words))}."
+        )
+    labels = []
+    for word in examples.words:
+        encoder.require_readable(word, f"{examples.name}: the label {quote(word)}")
+        labels.append(_encode_after(encoder, f"{examples.cue}:", f" {word}"))
+    space = labels[0][:1]
+    is_shared = all(label[:1] == space and len(label) > 1 for label in labels)
+    if is_shared and not encoder.tokenizer.decode(space).strip():
+        return space, [label[1] for label in labels]
+    return (), [label[0] for label in labels]
+
+
+def _encode_after(encoder: Encoder, before: str, text: str) -> Tokens:
+    """Return the tokens of `text` as it follows `before`. Alone, some tokenisers would give it a space."""
+    return encoder.encode(before + text)[len(encoder.encode(before)) :]
+
+
 def draw_groups(encoder: Encoder, examples: Examples, prefixes: int, queries: int, seed: int) -> list[Group]:
-    """At least so many prefixes: enough that false labels are shifted by every offset equally often."""
+    """Draw at least so many prefixes: enough that false labels are shifted by every offset equally often."""
+    for where, text, _ in examples.rows:
+        encoder.require_readable(text, f"{where}: the text")
+    space, _ = _encode_labels(encoder, examples)
+    encode = cache(encoder.encode)
 
     @cache
-    def encode(text: str) -> Tokens:
-        return tuple(encoder.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
     def asked(text: str) -> Tokens:
-        return encode(f"\n\n{text}\n{examples.cue}:")
+        # Any word can stand in for the label of the last demonstration.
+        return _encode_after(encoder, "word", f"\n\n{text}\n{examples.cue}:") + space
 
     def prefix(shown: Sequence[tuple[str, int]], offset: int) -> Tokens:
         blocks = [f"{text}\n{examples.cue}: {examples.words[(label + offset) % k]}" for text, label in shown]
@@ -66,7 +94,9 @@ def draw_groups(encoder: Encoder, examples: Examples, prefixes: int, queries: in
     texts = [sorted({text for _, text, own in examples.rows if own == label}) for label in range(k)]
     for word, own in zip(examples.words, texts, strict=True):
         if len(own) < 2:
-            raise ValueError(f"{examples.name}: {word!r} has {len(own)} distinct example(s), and needs 2.")
+            raise ValueError(
+                f"{examples.name}: {quote(word)} has {len(own)} distinct example(s), and needs 2."
+            )
     for index in range(-(-prefixes // (k - 1)) * (k - 1)):
         rng, offsets = random.Random(stable_hash(seed, "group", index)), (0, 1 + index % (k - 1))
         labels = tuple((index * queries + each) % k for each in range(queries))

@@ -6,7 +6,6 @@ import random
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
 import torch
@@ -14,7 +13,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.engine.weights import Model, context
+from optablate_lite.engine.weights import Model
+from optablate_lite.tasks.checks import quote
+from optablate_lite.tasks.encoder import Encoder
 
 MIN_PROMPTS = 5
 TEST_SHARE = 0.25
@@ -38,53 +39,6 @@ class Prompt:
 def stable_hash(*parts: object) -> int:
     """A 63-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
-
-
-class Encoder:
-    """A model's tokeniser, made to start every prompt with exactly one BOS token."""
-
-    def __init__(self, model: Model) -> None:
-        self.tokenizer, self.context, self.device = model.tokenizer, context(model), model.cfg.device
-        if self.tokenizer is None:
-            raise ValueError("The model has no tokeniser, so it cannot read prompts.")
-        bos = self.tokenizer.bos_token_id
-        self.bos: int = self.tokenizer.eos_token_id if bos is None else bos
-        if self.bos is None:
-            raise ValueError(
-                "The model's tokeniser has neither a BOS nor an EOS token to start prompts with."
-            )
-
-    def __call__(self, text: str, where: str = "The prompt") -> Tokens:
-        if not isinstance(text, str):
-            raise ValueError(f"{where}: expected text, not {text!r}.")
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        start = next((index for index, token in enumerate(tokens) if token != self.bos), None)
-        if start is None or text.isspace():
-            raise ValueError(f"{where} is empty.")
-        if (length := len(tokens) - start + 1) > self.context:
-            raise ValueError(
-                f"{where} has {length} tokens with BOS, and the model's context is {self.context}."
-            )
-        return (self.bos, *tokens[start:])
-
-    def continuation(self, words: str, prompt: str) -> int:
-        """The first token of `words` when they follow `prompt`, after a space unless it ends in one."""
-        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
-        return int(
-            encode(words)[0] if prompt[-1].isspace() else encode(f"{prompt} {words}")[len(encode(prompt))]
-        )
-
-    def require(self, model: Model) -> None:
-        """Refuse a model that would read these tokens as other text, or not have room for them."""
-        other = Encoder(model)
-        alike = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
-        if not alike or other.context < self.context:
-            raise ValueError(
-                "The task was made for a model with another tokeniser or context. Make it again."
-            )
-
-    def pieces(self, tokens: Tokens) -> list[str]:
-        return [self.tokenizer.decode([token]) for token in tokens[1:]]
 
 
 @dataclass(frozen=True)
@@ -155,11 +109,11 @@ class Task:
                 split
             )  # a budget takes the first few, which must not be copies of one
         if spaced := [where for where, text, _ in rows + (test_rows or []) if text.endswith(" ")]:
-            warnings.warn(spaced_warning(spaced), stacklevel=3)
+            warnings.warn(_spaced_warning(spaced), stacklevel=3)
         return cls("prompts", train, validation, test, encoder, seed, given_test=test_rows is not None)
 
 
-def spaced_warning(places: Sequence[str]) -> str:
+def _spaced_warning(places: Sequence[str]) -> str:
     return (
         f"{len(places)} prompt(s) end in a space (first: {places[0]}). They are kept as they are, but the "
         "space changes the last token, and so what the model predicts."
@@ -194,8 +148,9 @@ def _encode(encoder: Encoder, rows: list[Row]) -> list[Prompt]:
         other = None if twin is None else encoder(twin, f"{where}: the counterfactual")
         if other is not None and len(other) != len(tokens):
             raise ValueError(
-                f"{where}: the prompt has {len(tokens) - 1} tokens, {encoder.pieces(tokens)}, but its "
-                f"counterfactual has {len(other) - 1}, {encoder.pieces(other)}. They must be equally long."
+                f"{where}: the prompt has {len(tokens) - 1} tokens, {quote(encoder.pieces(tokens))}, "
+                f"but its counterfactual has {len(other) - 1}, {quote(encoder.pieces(other))}. "
+                "They must be equally long."
             )
         prompts.append(Prompt(text, tokens, other))
     return prompts

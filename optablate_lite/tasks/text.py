@@ -3,11 +3,12 @@
 import hashlib
 import itertools
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.tasks.task import MIN_PROMPTS, Encoder, stable_hash
+from optablate_lite.tasks.encoder import Encoder
+from optablate_lite.tasks.task import MIN_PROMPTS, stable_hash
 
 WINDOW = 24  # tokens after BOS
 SHARES = {"test": 0.2, "validation": 0.1}
@@ -30,14 +31,25 @@ def encode_documents(encoder: Encoder, texts: Iterable[str]) -> list[Document]:
     """
     if encoder.context <= WINDOW:
         raise ValueError(f"Lenses read {WINDOW + 1} tokens, and the model's context is {encoder.context}.")
-    documents, short = set[Document](), ""
+    documents = set[Document]()
+    short = ""
     for text in texts:
-        tokens = encoder.tokenizer.encode(short + text, add_special_tokens=False, verbose=False)
-        tokens = list(itertools.dropwhile(lambda token: token == encoder.bos, tokens))
-        starts = range(0, len(tokens) - WINDOW + 1, WINDOW)
-        documents.add(tuple((encoder.bos, *tokens[start : start + WINDOW]) for start in starts))
-        short = "" if starts else f"{short}{text}\n"
-    return sorted(documents - {()}, key=lambda document: stable_hash(0, document))
+        windows = tuple(_windows(encoder, short + text))
+        if windows:
+            documents.add(windows)
+            short = ""
+        else:
+            short += f"{text}\n"
+    return sorted(documents, key=lambda document: stable_hash(0, document))
+
+
+def _windows(encoder: Encoder, text: str) -> Iterator[Tokens]:
+    """Yield BOS and the next `WINDOW` tokens, for as long as the text has so many left."""
+    tokens = itertools.dropwhile(lambda token: token == encoder.bos, encoder.stream(text))
+    # Python keeps each number in an object of its own, unless they are shared: four fifths of the memory.
+    shared: dict[int, int] = {}
+    while len(window := list(itertools.islice(tokens, WINDOW))) == WINDOW:
+        yield (encoder.bos, *map(shared.setdefault, window, window))
 
 
 def in_turn(documents: Sequence[Document], seed: int, limit: int | None = None) -> Windows:

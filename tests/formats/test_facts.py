@@ -14,10 +14,47 @@ def test_a_file_a_list_and_dictionaries_give_the_same_facts(tmp_path):
         assert [row[1:] for row in facts.read_facts(given)] == [ROME]
 
 
-@pytest.mark.parametrize("row", ["abc", ROME[:2], (*ROME[:2], 7), (*ROME[:2], " "), {"prompt": "Rome is in"}])
+@pytest.mark.parametrize("row", ["abc", ROME[:2], (*ROME[:2], 7), (*ROME[:2], " ")])
 def test_anything_but_three_texts_is_refused(row):
     with pytest.raises(ValueError, match="facts, row 2: a fact is three texts"):
         facts.read_facts([ROME, row])
+
+
+REWRITE = {
+    "prompt": "{} is in",
+    "subject": "Rome",
+    "target_new": {"str": "Peru", "id": "Q2"},
+    "target_true": {"str": "Italy", "id": "Q1"},
+}
+
+
+@pytest.mark.parametrize(
+    "fact",
+    [
+        {"known_id": 0, "subject": "Rome", "attribute": "Italy", "template": "{} is", "prompt": "Rome is in"},
+        {"case_id": 0, "requested_rewrite": REWRITE, "paraphrase_prompts": ["Rome lies in"]},
+        REWRITE,
+        REWRITE | {"target_true": "Italy"},
+        {"prompt": "{} is in", "subject": "Rome", "answer": "Italy", "attribute": "country"},
+    ],
+)
+def test_the_layouts_of_rome_and_counterfact_give_the_true_answer(tmp_path, fact):
+    path = tmp_path / "facts.json"
+    path.write_text(json.dumps([fact], indent=2))
+    assert facts.read_facts(path) == [("facts.json, row 1", *ROME)]
+    assert facts.read_facts([fact]) == [("facts, row 1", *ROME)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "subject", "filled"),
+    [
+        ("In Romeo's day {} was in", " Rome", "In Romeo's day Rome was in"),
+        ("{}的首都是", "日本", "日本的首都是"),
+        ("seen = {}; country(Rome) ==", "Rome", "seen = {}; country(Rome) =="),
+    ],
+)
+def test_braces_stand_for_a_subject_that_the_prompt_lacks(prompt, subject, filled):
+    assert facts.read_facts([(prompt, subject, "x")])[0][1] == filled
 
 
 def test_the_authors_files_and_a_local_copy_give_the_same_facts(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from optablate_lite.formats import records
 from optablate_lite.formats.records import Record, read_records
+from optablate_lite.formats.text import MAX_BYTES
 
 
 @pytest.fixture
@@ -37,6 +38,15 @@ def read(tmp_path):
         ("p.tsv", "prompt\tcounterfactual\nOh, Zoë\tb\nc\t\n"),
         ("p.tsv", 'prompt,counterfactual\n"Oh, Zoë",b\nc,\n'),
         ("p.jsonl", '{"prompt": "Oh, Zoë", "counterfactual": "b"}\n{"prompt": "c"}'),
+        ("p.json", '{"prompt": "Oh, Zoë", "counterfactual": "b"}\n{"prompt": "c"}'),
+        ("p.jsonl", '[\n {"prompt": "Oh, Zoë",\n  "counterfactual": "b"},\n {"prompt": "c"}\n]'),
+        ("p.csv", ',clean,corrupted,corrupted_hard,correct_idx\n7,"Oh, Zoë",b,x,11\n3,c,,y,12\n'),
+        ("p.csv", 'clean,prompt,counterfactual\nyes,"Oh, Zoë",b\nno,c,\n'),
+        (
+            "p.json",
+            '{"seq_labels": ["start"], "word_idxs": {"end": 1}, "prompts": [{"clean": "Oh, Zoë", '
+            '"corrupt": "b", "answers": [" x"], "wrong_answers": [" y"]}, {"clean": "c"}]}',
+        ),
         (
             "p.JSONL",
             '{" Prompt":"Oh, Zoë","counterfactual":"b","n":1}\r\n\r\n{"prompt":"c","counterfactual":null}',
@@ -111,9 +121,24 @@ def test_several_required_columns(read):
         ("p.jsonl", '{"prompt": "a", "counterfactual": ["b"]}', ", row 1: 'counterfactual' must be text"),
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', ", row 1: 'prompt' appears twice"),
         ("p.jsonl", '{"text": "a"}', ", row 1: 'prompt' is missing"),
-        ("p.jsonl", '[{"prompt": "a"}]', ", row 1: not an object"),
+        ("p.jsonl", '["a", "b"]', ", row 1: not an object"),
+        ("p.json", '[\n{"prompt": "a"},\n\n{"prompt": " "}]', ", row 2: 'prompt' is empty"),
+        ("p.json", '{"prompts": [{"clean": [[1, 2]]}]}', ", row 1: 'clean' must be text"),
+        ("p.json", '[\n{"prompt": "a"},\n]', ", line 3: invalid JSON"),
+        ("p.json", "[]", ": the file has no rows"),
+        ("p.txt", "clean,corrupted\na,b\n", ", row 1: a header"),
+        (
+            "p.jsonl",
+            '{"prompt": "a"}\n{"prompt": "b\\ud83d"}',
+            r", row 2: 'prompt' holds '\ud83d' at character 2",
+        ),
+        (
+            "p.jsonl",
+            '{"prompt": "a"\n{}',
+            ", row 2: invalid JSON at character 1, in the value that starts on line 1",
+        ),
         ("p.jsonl", '{"prompt": "a",}', ", row 1: invalid JSON"),
-        ("p.xlsx", "a", ": the file must be .txt, .csv, .tsv or .jsonl"),
+        ("p.xlsx", "a", ": the file must be .txt, .csv, .tsv, .json or .jsonl"),
     ],
 )
 def test_a_refusal_names_file_row_and_cause(read, name, content, message):
@@ -130,7 +155,7 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path):
 
 def test_the_size_limit(tmp_path):
     with (tmp_path / "p.txt").open("wb") as file:
-        file.truncate(records.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(ValueError, match="limit of 100 MB"):
         read_records(tmp_path / "p.txt", ["prompt"])
 
@@ -140,6 +165,26 @@ def test_the_row_limit(read, monkeypatch):
         read("p.txt", "a\n" * records.MAX_ROWS + "a")
     monkeypatch.setattr(records, "MAX_ROWS", 3)
     assert len(read("p.txt", "a\n" * 3)) == 3
+    assert len(read("p.json", json.dumps([{"prompt": "a"}] * 3, indent=2))) == 3
+    with pytest.raises(ValueError, match="limit of 3 rows"):
+        read("p.json", json.dumps([{"prompt": "a"}] * 4))
+
+
+def test_a_title_that_is_another_tools_column_name_is_not_the_header(read):
+    assert read("p.csv", "Clean\nprompt\na\n") == [Record("p.csv, row 3", {"prompt": "a"})]
+
+
+def test_deep_nesting_is_refused_where_it_is(read):
+    deep = '{"prompt": "]]", "x": ' + "[" * 100_000
+    with pytest.raises(ValueError, match=r"p\.jsonl, row 2: the JSON is nested too deeply"):
+        read("p.jsonl", '{"prompt": "a"}\n' + deep)
+    with pytest.raises(ValueError, match=r"p\.json, line 3: the JSON is nested too deeply"):
+        read("p.json", '[\n{"prompt": "' + "[" * 200 + '"},\n' + deep)
+
+
+def test_a_surrogate_pair_is_a_character_and_a_huge_number_in_another_column_is_ignored(read):
+    (record,) = read("p.jsonl", '{"prompt": "\\ud83d\\ude00", "id": ' + "9" * 5000 + "}")
+    assert record.fields == {"prompt": "😀"}
 
 
 def test_the_sample_has_60_distinct_prompts_with_counterfactuals():

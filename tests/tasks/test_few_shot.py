@@ -52,6 +52,33 @@ def test_a_prompt_past_the_context_loses_its_first_demonstrations(encoder, task)
     assert max(map(len, cut.prefixes)) + max(map(len, cut.queries)) <= 48
 
 
+@pytest.mark.parametrize("sentencepiece", [False, True])
+@pytest.mark.parametrize(
+    ("words", "firsts", "ending"),
+    [
+        (["0", "1"], ["0", "1"], "Answer: "),
+        (["store", "Tom"], ["store", "Tom"], "Answer:"),
+        (["0", "store"], ["", "store"], "Answer:"),
+    ],
+)
+def test_a_query_and_its_label_are_the_tokens_of_the_whole_text(
+    encoder, encoder_of, sentencepiece, words, firsts, ending
+):
+    if sentencepiece:
+        encoder = encoder_of(["▁store", "▁Tom"])
+    decode = encoder.tokenizer.decode
+    examples = read_examples([(f"Tom {word} {i}", word) for word in words for i in range(3)])
+    labels = label_tokens(encoder, examples)
+    assert [decode([token]).strip() for token in labels] == firsts
+    group = draw_groups(encoder, examples, 1, 2, 0)[0]
+    for query, label in zip(group.queries, group.labels, strict=True):
+        prompt = group.prefixes[0] + query
+        text = decode(prompt[1:])
+        assert text.endswith(ending)
+        assert " \n" not in text
+        assert encoder(f"{text.rstrip()} {words[label]}")[: len(prompt) + 1] == (*prompt, labels[label])
+
+
 def test_order_spaces_and_a_labels_case_change_nothing(encoder):
     untidy = [("school 0 ", " ＳCHOOL."), *ROWS[:0:-1], ROWS[5]]
     assert draw_groups(encoder, read_examples(untidy), 2, 3, 0) == draw_groups(

@@ -1,5 +1,6 @@
 import pytest
 
+from optablate_lite.tasks.encoder import MARGIN, PIECE
 from optablate_lite.tasks.text import encode_documents, in_turn, split_documents
 
 
@@ -8,6 +9,20 @@ def test_windows_tile_a_document_after_exactly_one_bos(task, documents):
     (windows,) = encode_documents(task.encoder, ["<|endoftext|>" + documents[0], documents[0]])
     assert len(windows) == len(tokens) // 24
     assert windows[1] == (0, *tokens[24:48])
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_a_long_document_is_read_in_pieces_and_has_the_windows_of_the_whole(
+    task, documents, encoder_of, tokenised_lengths, sentencepiece
+):
+    encoder = encoder_of(["▁the", "▁to", "went"]) if sentencepiece else task.encoder
+    text = "\n\n日本  😀 ".join(documents * 8)
+    assert len(text) > 3 * PIECE
+    tokens = encoder.encode(text)
+    lengths = tokenised_lengths(encoder)
+    (windows,) = encode_documents(encoder, [text])
+    assert max(lengths) == PIECE + 2 * MARGIN
+    assert windows == tuple((0, *tokens[start : start + 24]) for start in range(0, len(tokens) - 23, 24))
 
 
 def test_short_lines_are_joined_until_they_fill_a_window(task):

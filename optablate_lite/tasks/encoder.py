@@ -1,0 +1,128 @@
+"""A model's tokeniser, as every job uses it: for prompts, for their answers, and for long documents."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optablate_lite.engine.batch import Tokens
+from optablate_lite.engine.weights import Model, context
+from optablate_lite.tasks.checks import quote, require_short_text
+from optablate_lite.tasks.spacing import needs_space
+
+# A tokeniser takes some 200 bytes for each character, so it is given a long text in pieces.
+PIECE = 50_000  # characters
+MARGIN = 1_000  # characters on each side of a piece
+
+Span = tuple[int, int]  # where some characters start and stop in a text
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A prompt and its answer, tokenised as one text and parted before the answer's first token."""
+
+    tokens: Tokens  # BOS, and all that comes before the answer's first token
+    spans: tuple[Span, ...]  # the characters of each of those tokens; BOS has none
+    answer: int
+    answer_span: Span
+
+
+class Encoder:
+    """A model's tokeniser, made to start every prompt with exactly one BOS token."""
+
+    def __init__(self, model: Model) -> None:
+        self.tokenizer = model.tokenizer
+        self.context = context(model)
+        self.device = model.cfg.device
+        if self.tokenizer is None:
+            raise ValueError("The model has no tokeniser, so it cannot read prompts.")
+        bos = self.tokenizer.bos_token_id
+        self.bos: int = self.tokenizer.eos_token_id if bos is None else bos
+        if self.bos is None:
+            raise ValueError(
+                "The model's tokeniser has neither a BOS nor an EOS token to start prompts with."
+            )
+
+    def __call__(self, text: str, where: str = "The prompt") -> Tokens:
+        """Return a prompt's tokens, or refuse a prompt that is empty or does not fit the context."""
+        self.require_readable(text, where)
+        tokens = self._after_one_bos(self.encode(text), where)
+        if text.isspace():
+            raise ValueError(f"{where} is empty.")
+        return tokens
+
+    def encode(self, text: str) -> Tokens:
+        """Return the text's own tokens, with nothing added and nothing checked."""
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def with_answer(self, prompt: str, answer: str, where: str) -> Answered:
+        """Tokenise an answer where it stands: after its prompt, and after a space if writing has one there.
+
+        The answer's token is the first that holds any of the answer. So a space that is a token of its own
+        joins the prompt, and an ending of the prompt that merges with the answer leaves the prompt.
+        """
+        self(prompt, f"{where}: the prompt")
+        self.require_readable(answer, f"{where}: the answer")
+        opening = f"{prompt} " if needs_space(prompt, answer) else prompt
+        tokens, spans = self._with_spans(opening + answer)
+        in_answer = [index for index, (_, stop) in enumerate(spans) if stop > len(opening)]
+        if not in_answer:
+            raise ValueError(f"{where}: the tokeniser makes no token of the answer {quote(answer)}.")
+        first = in_answer[0]
+        before = self._after_one_bos(tokens[:first], f"{where}: the prompt, up to the answer's first token,")
+        kept_spans = spans[first - len(before) + 1 : first]
+        return Answered(before, ((0, 0), *kept_spans), tokens[first], spans[first])
+
+    def stream(self, text: str) -> Iterator[int]:
+        """Yield the tokens of a text of any length, tokenising one piece at a time.
+
+        Each piece is read with a margin on both sides, so that a word across a cut gets its usual tokens.
+        A token belongs to the piece in which it starts.
+        """
+        if len(text) <= PIECE:
+            yield from self.encode(text)
+            return
+        for start in range(0, len(text), PIECE):
+            left = max(0, start - MARGIN)
+            tokens, spans = self._with_spans(text[left : start + PIECE + MARGIN])
+            for token, (offset, _) in zip(tokens, spans, strict=True):
+                if start <= left + offset < start + PIECE:
+                    yield token
+
+    def require_readable(self, text: str, where: str) -> None:
+        """Refuse what is not text, and a text that is far too long, without tokenising all of it."""
+        require_short_text(text, where)
+        if len(text) <= PIECE:
+            return
+        past_context = itertools.islice(self.stream(text), self.context, None)
+        if next(past_context, None) is not None:
+            raise ValueError(
+                f"{where} has {len(text):,} characters, and the model's context is {self.context} tokens."
+            )
+
+    def require(self, model: Model) -> None:
+        """Refuse a model that would read these tokens as other text, or not have room for them."""
+        other = Encoder(model)
+        alike = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
+        if not alike or other.context < self.context:
+            raise ValueError(
+                "The task was made for a model with another tokeniser or context. Make it again."
+            )
+
+    def pieces(self, tokens: Tokens) -> list[str]:
+        """Return the text of each token after BOS."""
+        return [self.tokenizer.decode([token]) for token in tokens[1:]]
+
+    def _with_spans(self, text: str) -> tuple[Tokens, list[Span]]:
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return tuple(encoded["input_ids"]), encoded["offset_mapping"]
+
+    def _after_one_bos(self, tokens: Tokens, where: str) -> Tokens:
+        own = tuple(itertools.dropwhile(lambda token: token == self.bos, tokens))
+        if not own:
+            raise ValueError(f"{where} is empty.")
+        length = len(own) + 1
+        if length > self.context:
+            raise ValueError(
+                f"{where} has {length} tokens with BOS, and the model's context is {self.context}."
+            )
+        return (self.bos, *own)
