@@ -15,14 +15,18 @@ jobs:
     container: python:3.11-bookworm # for Debian's Chromium
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/cache@v4
+      - uses: actions/checkout@v6
+      - uses: actions/cache@v5
         with:
           path: ~/.cache/huggingface
           key: models
       - run: git config --global --add safe.directory "$PWD"
+      - name: Install PyTorch's CPU build, which needs none of the CUDA packages
+        run: |
+          python3 -m venv .venv
+          .venv/bin/pip install --quiet --no-deps --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' requirements.txt)"
       - run: make test
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
 
@@ -39,4 +43,4 @@ jobs:
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
