@@ -21,6 +21,8 @@ OTHER_NAMES = {
     ),
 }
 _NESTED = ("requested_rewrite", "requested_rewrite.target_true", "target_true")
+# A class or a year is often a whole number in JSON, which has only one spelling as text.
+_MAY_BE_NUMBERS = ("label", "answer")
 
 # A row's names and values, in which a name may repeat.
 Pairs = Iterable[tuple[Any, object]]
@@ -48,8 +50,11 @@ class Columns:
         for name, value in _flatten(pairs):
             values.setdefault(name, []).append(value)
         names = self.among(values)
-        texts = {column: _only_text(f"{where}: '{name}'", values[name]) for column, name in names.items()}
-        fields = {column: text for column, text in texts.items() if text.strip()}
+        fields = {}
+        for column, name in names.items():
+            text = _only_text(f"{where}: '{name}'", column, values[name])
+            if text.strip():
+                fields[column] = text
         for column in self.required:
             if column not in names:
                 raise ValueError(f"{where}: '{column}' is missing.")
@@ -72,12 +77,14 @@ def _flatten(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def _only_text(where: str, values: Sequence[object]) -> str:
+def _only_text(where: str, column: str, values: Sequence[object]) -> str:
     if len(values) > 1:
         raise ValueError(f"{where} appears twice. Keep one.")
     value = values[0]
     if value is None:
         return ""
+    if column in _MAY_BE_NUMBERS and type(value) is int:
+        return str(value)
     if not isinstance(value, str):
         raise ValueError(f"{where} must be text in double quotes.")
     if "\0" in value:  # JSON can spell one

@@ -73,7 +73,7 @@ def table_rows(file: str, lines: list[str], columns: Columns, usual: str) -> Ite
         # An empty extra cell counts too: it may be the comma that ends a prompt.
         if len(cells) > len(names) or "".join(cells[named:]).strip():
             raise ValueError(f"{where()}: {len(cells)} cells, but the header names {named}. {quoting}")
-        if [tidy_name(cell) for cell in cells] == names:
+        if [tidy_name(cell[:HEADER_CHARACTERS]) for cell in cells] == names:
             raise ValueError(f"{where()}: the header appears again. Delete this row.")
         yield where(), zip(names, cells, strict=False)
 

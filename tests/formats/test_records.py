@@ -170,6 +170,13 @@ def test_the_row_limit(read, monkeypatch):
         read("p.json", json.dumps([{"prompt": "a"}] * 4))
 
 
+def test_a_label_in_json_may_be_a_whole_number(read):
+    (record,) = read("p.jsonl", '{"text": "a", "label": 0}', ["text", "label"], [])
+    assert record.fields == {"text": "a", "label": "0"}
+    with pytest.raises(ValueError, match="'label' must be text"):
+        read("p.jsonl", '{"text": "a", "label": true}', ["text", "label"], [])
+
+
 def test_a_title_that_is_another_tools_column_name_is_not_the_header(read):
     assert read("p.csv", "Clean\nprompt\na\n") == [Record("p.csv, row 3", {"prompt": "a"})]
 
