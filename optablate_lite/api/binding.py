@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from optablate_lite.ablation.hooks import constant_hooks, donor_hooks
+from optablate_lite.ablation.hooks import cache_guard, constant_hooks, donor_hooks, token_guard
 from optablate_lite.ablation.methods import RandomDonor
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.clean import AnyEngine
@@ -18,8 +18,10 @@ from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.models import checked_engine, describe, require_usable, same_model
 from optablate_lite.engine.plain import Hooks, PlainEngine
 from optablate_lite.engine.targets import Member, Target, members, parse_target
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.files import Manifest
+from optablate_lite.tasks.encoder import Encoder
 from optablate_lite.tasks.samples import describe_task, mean_prompts
 from optablate_lite.tasks.task import Prompt, Task
 
@@ -33,18 +35,30 @@ class Binding:
     value_biases: Sequence[Tensor] = ()
     task: Task | None = None
 
+    @default_torch_state()
     def hooks(self, key: str, constant: NDArray[np.float32] | None) -> Hooks:
+        """The hooks for `component/method`, after those that check what the model is run on."""
         name, method = key.split("/")
         parts = members(targets_of(self.manifest)[name])
+        ran_on_engine = not self.manifest["options"].get("plain_hooks")
+        hooks = token_guard(self.bos) + cache_guard(has_attention=ran_on_engine)
         if constant is None:
-            return [hook for part in parts for hook in self._donor_hooks(part, method)]
+            for part in parts:
+                hooks += self._donor_hooks(part, method)
+            return hooks
         widths = self.manifest["options"].get("widths", {name: constant.shape[1]})
         values = torch.tensor(constant).split([widths[str(part)] for part in parts], dim=1)
-        return [
-            hook
-            for part, x in zip(parts, values, strict=True)
-            for hook in constant_hooks(part, x, self._bias(part))
-        ]
+        for part, value in zip(parts, values, strict=True):
+            hooks += constant_hooks(part, value, self._bias(part), bos_known=self.bos is not None)
+        return hooks
+
+    @cached_property
+    def bos(self) -> int | None:
+        """The id of the BOS token. A manifest may lack it, and then only the model's tokeniser can tell."""
+        bos: int | None = self.manifest["model"].get("bos")
+        if bos is None and self.model is not None and self.model.tokenizer is not None:
+            return Encoder(self.model).bos
+        return bos
 
     def _bias(self, part: Member) -> Tensor | None:
         if self.value_biases and isinstance(part, Component) and part.head is not None:
@@ -65,7 +79,8 @@ class Binding:
     @cached_property
     def engine(self) -> Engine:
         """A second copy of the weights, so it is made only when a hook or a lens needs it."""
-        return Engine(self.model)
+        with default_torch_state():
+            return Engine(self.model)
 
     def _donor(self, task: Task, method: str) -> Callable[[Tokens], Tokens]:
         samples, tokenizer = self.manifest["samples"], task.encoder.tokenizer
@@ -100,6 +115,7 @@ def engine_of(manifest: Manifest, model: Model) -> AnyEngine:
     return PlainEngine(model, list(targets_of(manifest).values()))
 
 
+@default_torch_state()
 def bind(manifest: Manifest, model: Model, task: Task | None, engine: AnyEngine | None = None) -> Binding:
     """Refuses a model or a task other than the run's."""
     engine = engine or engine_of(manifest, model)

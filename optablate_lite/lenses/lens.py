@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from optablate_lite.engine.forward import Engine, Stream
+from optablate_lite.engine.torch_state import default_torch_state
 
 LENSES = ("logit", "tuned", "mean", "resample", "oca")
 LEARNED = ("tuned", "oca")
@@ -67,6 +68,8 @@ class Lens:
             raise ValueError(f"The {self.name} lens has no layer {layer!r}. It has: {self.layers}.")
         if stream.shape[-1:] != (engine.d_model,):
             raise ValueError(f"A residual stream ends in {engine.d_model} numbers, not {list(stream.shape)}.")
-        rows = stream.to(engine.device, torch.float32).reshape(-1, engine.d_model)
-        final = translator(engine, self._weights, self.name, layer)(rows)
-        return engine.log_probs(final).view(*stream.shape[:-1], -1)
+        wants_gradients = torch.is_grad_enabled()
+        with default_torch_state(), torch.set_grad_enabled(wants_gradients):
+            rows = stream.to(engine.device, torch.float32).reshape(-1, engine.d_model)
+            final = translator(engine, self._weights, self.name, layer)(rows)
+            return engine.log_probs(final).view(*stream.shape[:-1], -1)
