@@ -37,12 +37,12 @@ class LensResult(Result):
 
         For example, `result.lens("oca")(cache["blocks.6.hook_resid_pre"], 6)`.
         """
+        from optablate_lite.engine.torch_state import default_torch_state
         from optablate_lite.lenses.lens import LENSES, Lens
 
-        if self._binding is None:
-            raise ValueError("A lens needs the model. Give it to `load_run`.")
-        engine = self._binding.engine
-        weights = {key: x.to(engine.device) for key, x in self._weights(engine.weights.rms).items()}
+        engine = self._bound().engine
+        with default_torch_state():
+            weights = {key: x.to(engine.device) for key, x in self._weights(engine.weights.rms).items()}
         if name not in (held := [each for each in LENSES if Lens(each, engine, weights).layers]):
             raise ValueError(f"This run has no lens {name!r}. It has: {', '.join(held)}.")
         return Lens(name, engine, weights)
@@ -65,14 +65,17 @@ class LensResult(Result):
         return pd.DataFrame(rows, columns=columns).astype({"layer": int})
 
     def export_tuned_lens(self, folder: str | Path) -> None:
-        """Write the tuned lens to a new folder, as the tuned-lens package stores one."""
+        """Write the tuned lens to a new folder, as the tuned-lens package stores one.
+
+        The folder records the model's weights and revision, so the lens is refused on any other checkpoint.
+        """
         from optablate_lite.formats.tuned_lens import write_tuned_lens
 
         lens = self.lens("tuned")
         if len(lens.layers) < lens._engine.n_layers:
             raise ValueError(f"That format holds every layer, and this run fitted only {lens.layers}.")
         layers = [lens._weights[f"tuned/{layer}"].cpu() for layer in lens.layers]
-        write_tuned_lens(Path(folder), self.manifest["model"]["name"], layers)
+        write_tuned_lens(Path(folder), self._bound().model, lens._engine, layers)
 
     def plot(self) -> "Figure":
         """The main table by layer, with 95% intervals."""
@@ -82,6 +85,11 @@ class LensResult(Result):
 
     def __repr__(self) -> str:
         return f"<LensResult: {', '.join(self.table.lens.unique())} of {self.manifest['model']['name']}>"
+
+    def _bound(self) -> "Binding":
+        if self._binding is None:
+            raise ValueError("A lens needs the model. Give it to `load_run`.")
+        return self._binding
 
     def _weights(self, rms: bool) -> "dict[str, Tensor]":
         import torch

@@ -115,7 +115,7 @@ def fitted_weights(job: Job, fitted: Fitted) -> Weights:
     """Refuses lenses from another model."""
     if not isinstance(fitted, LensResult):
         if Path(fitted, CONFIG).exists():
-            return read_tuned_lens(Path(fitted), job.engine, job.settings["model"]["name"])
+            return read_tuned_lens(Path(fitted), job.model, job.engine)
         fitted = LensResult(read_run(Path(fitted)))
     if "lenses" not in fitted._run.results.arrays:
         raise ValueError("That run holds no lenses. Give one from `fit_lens` or `optablate lens fit`.")

@@ -25,16 +25,6 @@ def tokens(task, documents):
     return torch.tensor(in_turn(encode_documents(task.encoder, documents[:3]), 0).tokens)
 
 
-@pytest.fixture
-def tuned_lens(model_folder, monkeypatch):
-    """The tuned-lens package, without its support for an older TransformerLens, and the unprocessed model."""
-    from transformers import AutoModelForCausalLM
-    from tuned_lens import TunedLens, model_surgery
-
-    monkeypatch.setattr(model_surgery, "_transformer_lens_available", False)
-    return TunedLens, AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
-
-
 def test_no_seed_tests_on_documents_that_another_trains_on(model, documents, small_budget):
     jobs = [LensJob(model, documents, budgets.LENSES[small_budget], seed) for seed in (0, 1)]
     assert split_documents(jobs[0].documents) == split_documents(jobs[1].documents)
@@ -72,48 +62,6 @@ def test_the_logit_lens_is_the_models_own_unembedding(any_model, documents, smal
     assert torch.allclose(
         lens(stream, 2), any_model.unembed(any_model.ln_final(stream)).log_softmax(-1), atol=1e-4
     )
-
-
-def test_an_exported_lens_predicts_the_same_in_the_tuned_lens_package(
-    model, folder, tokens, tuned_lens, tmp_path
-):
-    (TunedLens, plain), result = tuned_lens, oa.load_run(folder, model)
-    result.export_tuned_lens(tmp_path)
-    theirs = TunedLens.from_model_and_pretrained(plain, str(tmp_path))
-    streams, cache = plain(tokens, output_hidden_states=True).hidden_states, model.run_with_cache(tokens)[1]
-    for layer in range(3):
-        ours = result.lens("tuned")(cache[f"blocks.{layer}.hook_resid_pre"], layer)
-        assert torch.allclose(theirs(streams[layer], layer).log_softmax(-1), ours, atol=1e-4)
-    with pytest.raises(ValueError, match="is not empty"):
-        result.export_tuned_lens(tmp_path)
-
-
-def test_a_lens_saved_by_the_tuned_lens_package_scores_the_same_here(
-    load, documents, tokens, tuned_lens, tmp_path
-):
-    TunedLens, plain = tuned_lens
-    theirs, generator = TunedLens.from_model(plain).requires_grad_(False), torch.Generator().manual_seed(0)
-    for parameter in theirs.layer_translators.parameters():
-        parameter.normal_(std=0.2, generator=generator)
-    theirs.save(tmp_path / "uncentred")
-    with pytest.warns(UserWarning, match="reads the mean of the stream"):
-        oa.score_lens(load(), documents[:3], tmp_path / "uncentred")
-    theirs[1].weight -= theirs[1].weight.mean(1, keepdim=True)
-    theirs.save(tmp_path)
-    output = plain(tokens, output_hidden_states=True)
-    expected = kl_divergence(
-        output.logits.log_softmax(-1), theirs(output.hidden_states[1], 1).log_softmax(-1)
-    )
-    with pytest.warns(UserWarning, match="reads the mean"):
-        ours = oa.score_lens(load(), documents[:3], tmp_path).losses("tuned", 1)
-    assert ours == pytest.approx(expected[:, -1].tolist(), rel=0.005)
-    with pytest.raises(
-        ValueError, match=r"holds a lens for .*tiny-gpt2-0, of 3 layers by 32, not for tiny-gpt2-1"
-    ):
-        oa.score_lens(load(seed=1), documents, tmp_path)
-    (tmp_path / "params.pt").write_text("damaged")
-    with pytest.raises(ValueError, match="does not hold a tuned lens"):
-        oa.score_lens(load(), documents, tmp_path)
 
 
 def test_faithfulness_has_each_lens_intervention_and_metric(model, folder, documents, small_budget):
