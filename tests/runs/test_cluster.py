@@ -1,8 +1,10 @@
 """Jobs on a real Dask cluster of processes, on loopback."""
 
 import os
+import pkgutil
 import signal
 import sys
+from contextlib import contextmanager
 
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ import torch
 from distributed import Client, LocalCluster
 
 import optablate_lite as oa
+from optablate_lite.runs import cluster as remote
 from optablate_lite.runs.units import Output
 from optablate_lite.tasks.ioi import WORDS
 
@@ -76,6 +79,55 @@ def test_a_workers_refusal_reaches_the_user(cluster, model, task, small_budget):
         oa.ablate(
             model, task, "m1", "zero", loss=fragile, budget=small_budget, scheduler=cluster.scheduler_address
         )
+
+
+@contextmanager
+def changed_on_workers(cluster, module, name, value):
+    """Give a module's variable another value in the workers' processes."""
+
+    def swap(value):
+        owner = pkgutil.resolve_name(module)
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        return before
+
+    with Client(cluster, set_as_default=False) as client:
+        before = next(iter(client.run(swap, value).values()))
+        try:
+            yield
+        finally:
+            client.run(swap, before)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("sys", "version", "3.99.0 (main, Jan  1 2030, 00:00:00) [GCC]"), "has Python 3.99, and this job"),
+        (("torch", "__version__", "1.0.0+cu90"), "has PyTorch 1.0.0, and this job has PyTorch 2"),
+        (("optablate_lite.runs.workers", "_SOURCE_HASH", "other"), "optablate-lite with source hash other,"),
+        (("optablate_lite.runs.workers", "environment", None), "does not have this version of optablate"),
+    ],
+)
+def test_a_worker_with_other_code_is_refused_before_any_file(
+    cluster, model, task, small_budget, tmp_path, change, message
+):
+    with changed_on_workers(cluster, *change), pytest.raises(ValueError, match=message):
+        oa.ablate(model, task, "m1", budget=small_budget, out=tmp_path, scheduler=cluster.scheduler_address)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_that_joins_unseen_refuses_units_itself(cluster, model, task, small_budget, monkeypatch):
+    monkeypatch.setattr(remote, "require_same_environments", lambda client, addresses: None)
+    other_code = changed_on_workers(cluster, "optablate_lite.runs.workers", "_SOURCE_HASH", "other")
+    with other_code, pytest.raises(ValueError, match="with source hash other,"):
+        oa.ablate(model, task, "m1", budget=small_budget, scheduler=cluster.scheduler_address)
+
+
+def test_another_build_of_the_same_pytorch_is_accepted(cluster, model, task, small_budget):
+    build = torch.__version__.partition("+")[0] + "+cu999"
+    with changed_on_workers(cluster, "torch", "__version__", build):
+        there = oa.ablate(model, task, "m1", "mean", budget=small_budget, scheduler=cluster.scheduler_address)
+    assert_alike(there, oa.ablate(model, task, "m1", "mean", budget=small_budget))
 
 
 def test_a_bad_address_plain_hooks_and_a_missing_extra_are_refused_before_any_file(
