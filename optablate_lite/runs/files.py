@@ -1,5 +1,7 @@
 """The files of a run folder. Nothing here needs torch."""
 
+import hashlib
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -83,12 +85,18 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def write_run(folder: Path, run: Run) -> None:
     """The manifest goes last, since it is what marks the run as complete."""
+    checksums = {}
     for name, content in run.results.files().items():
         (folder / name).parent.mkdir(exist_ok=True)
         write_atomically(folder / name, content)
-    write_manifest(folder, run.manifest)
+        checksums[name] = checksum(content)
+    write_manifest(folder, run.manifest | {"checksums": checksums})
 
 
 def read_run(folder: Path) -> Run:
@@ -97,14 +105,30 @@ def read_run(folder: Path) -> Run:
         raise ValueError(f"The run in {folder} has not finished. Repeat its command to resume it.")
     results = Results({}, {})
     for name in manifest["files"]:
-        path, key = folder / name, name.rpartition(".")[0]
+        path = folder / name
+        key = name.removesuffix(path.suffix)
         try:
+            content = _read_checked(folder, name, manifest)
             if path.suffix == ".csv":
-                results.tables[key] = pd.read_csv(path)
+                results.tables[key] = pd.read_csv(io.BytesIO(content))
             elif path.suffix == ".json":
-                results.documents[key] = json.loads(path.read_bytes())
+                results.documents[key] = json.loads(content)
             else:
-                results.arrays[key] = safetensors.numpy.load_file(path)
+                results.arrays[key] = safetensors.numpy.load(content)
         except (OSError, ValueError, safetensors.SafetensorError) as error:
-            raise ValueError(f"{path} is missing or damaged ({error}).") from error
+            raise ValueError(
+                f"{path} is missing or damaged ({error}). Put the original back, or delete the folder and "
+                "run the job again."
+            ) from error
     return Run(manifest, results)
+
+
+def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
+    """A file's content, unless it has changed. Where the manifest has no checksums, a cut row still shows."""
+    content = (folder / name).read_bytes()
+    expected = manifest.get("checksums", {}).get(name)
+    if expected is not None and checksum(content) != expected:
+        raise ValueError("it has changed since the run wrote it, perhaps by being saved from a spreadsheet")
+    if name.endswith(".csv") and not content.endswith(b"\n"):
+        raise ValueError("its last row is cut short")
+    return content

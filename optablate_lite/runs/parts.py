@@ -31,9 +31,7 @@ def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], 
     part = None if held else run(own).manifest
     with claimed(folder, whole, _WAIT):
         if part is not None and name not in files.read_manifest(folder).get("parts", {}):
-            for file in part["files"]:
-                _merge(own / file, folder / file)
-            files.write_manifest(folder, _listing(files.read_manifest(folder), name, part))
+            _merge_part(folder, own, name, part)
         shutil.rmtree(own, ignore_errors=True)
         merged = files.read_run(folder)
     with suppress(OSError):  # if other parts are under way
@@ -41,6 +39,19 @@ def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], 
     if not own.parent.exists():
         (folder / LOCK).unlink(missing_ok=True)
     return merged
+
+
+def _merge_part(folder: Path, own: Path, name: str, part: Manifest) -> None:
+    """The files are checked first. While they change, the manifest has no checksums for them."""
+    whole = files.read_manifest(folder)
+    if whole.pop("checksums", None):
+        files.read_run(folder)
+        files.write_manifest(folder, whole)
+    for file in part["files"]:
+        _merge(own / file, folder / file)
+    whole = _listing(whole, name, part)
+    checksums = {file: files.checksum((folder / file).read_bytes()) for file in whole["files"]}
+    files.write_manifest(folder, whole | {"checksums": checksums})
 
 
 def _merge(new: Path, held: Path) -> None:

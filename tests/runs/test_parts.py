@@ -82,3 +82,11 @@ def test_a_part_with_other_settings_is_refused_before_it_runs(tmp_path):
     with pytest.raises(ValueError, match=r"other settings \(seed\)"):
         add(tmp_path, "second", meanwhile=pytest.fail, seed=1)
     check(tmp_path, ["first"])
+
+
+def test_a_part_is_not_merged_into_a_table_that_has_changed(tmp_path):
+    add(tmp_path, "first")
+    (tmp_path / "frontier.csv").write_text("part,gap\nfirst,0.3\n")
+    with pytest.raises(ValueError, match=r"frontier\.csv is missing or damaged"):
+        add(tmp_path, "second")
+    assert (tmp_path / "parts" / "second" / "frontier.csv").exists()
