@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
@@ -22,6 +23,27 @@ def margin(stderr: Any, n: Any) -> Any:
     from scipy.special import stdtrit  # Slow to import, and most commands never need it.
 
     return stderr * stdtrit(n - 1, 0.975)
+
+
+def clearly_lower(losses: ArrayLike, baseline: ArrayLike) -> bool:
+    """Whether paired `losses` are below their `baseline` on average, by more than sampling noise.
+
+    The 95% interval of the gains must lie above 0. A few prompts often hold most of a gain, which widens that
+    interval, so it is also enough that the gains relative to each prompt's own losses pass the same test.
+    """
+    new, old = (np.asarray(side, dtype=np.float64) for side in (losses, baseline))
+    gains = old - new
+    if gains.size < 2 or gains.mean() <= 0:
+        return False
+    relative = gains / (abs(old) + abs(new)).clip(min=np.finfo(np.float64).tiny)
+    return any(each.mean() > margin(standard_error(each), each.size) for each in (gains, relative))
+
+
+def unconverged(table: pd.DataFrame) -> NDArray[np.bool_]:
+    """Which rows of a result's table were fitted, and did not converge."""
+    if "converged" not in table:
+        return np.zeros(len(table), dtype=bool)
+    return ~table["converged"].astype("boolean").to_numpy(dtype=bool, na_value=True)
 
 
 def ratio_of_means(top: ArrayLike, bottom: ArrayLike) -> tuple[float, float]:

@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from optablate_lite.stats import bootstrap, margin, rank_correlation, ratio_of_means, standard_error
+from optablate_lite.stats import (
+    bootstrap,
+    clearly_lower,
+    margin,
+    rank_correlation,
+    ratio_of_means,
+    standard_error,
+)
 
 
 @pytest.fixture
@@ -82,3 +89,23 @@ def test_the_error_of_a_ratio_is_its_spread_over_new_samples():
     assert ratios.mean() == pytest.approx(0.5, abs=0.002)
     assert errors.mean() == pytest.approx(ratios.std(), rel=0.05)
     assert np.isnan(ratio_of_means([0, 0], [0, 0])).all()
+
+
+@pytest.mark.parametrize(
+    ("losses", "baseline", "lower"),
+    [
+        ([0.1], [9.0], False),  # one prompt cannot show its own noise
+        ([0.9, 1.1, 0.8], [1.0, 1.0, 1.0], False),
+        ([0.5, 0.55, 0.45], [1.0, 1.0, 1.0], True),
+        ([0.5, 0.5, 0.5, 50.0], [1.0, 1.1, 0.9, 100.0], True),  # one prompt holds most of the gain
+        ([0.5] * 30 + [100.0], [1.0] * 31, False),  # better on most prompts, but worse on average
+        ([0.0, 0.0], [0.0, 0.0], False),
+    ],
+)
+def test_losses_are_clearly_lower_only_beyond_noise(losses, baseline, lower):
+    assert clearly_lower(losses, baseline) == lower
+
+
+def test_equally_good_losses_are_seldom_called_clearly_lower():
+    pairs = np.random.default_rng(0).exponential(size=(2000, 2, 6))
+    assert np.mean([clearly_lower(*pair) for pair in pairs]) < 0.05

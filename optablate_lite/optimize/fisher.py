@@ -53,6 +53,11 @@ def add_samples(
             room.copy_(new[: len(room)])
 
 
+def filled(statistics: Statistics, seen: int) -> Statistics:
+    """Without the room for samples that never came."""
+    return statistics if "gram" in statistics else {name: kept[:seen] for name, kept in statistics.items()}
+
+
 def combine(parts: Sequence[Statistics]) -> Statistics:
     """The statistics of all the parts' samples, in order."""
     if "gram" in parts[0]:
