@@ -1,5 +1,6 @@
 """x ↦ xW + b for a frozen W, which is where nearly all of the time goes."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -69,7 +70,18 @@ class Affine:
         return Affine, (self.weight, self.bias, self._fine)
 
     def rounded(self, dtype: torch.dtype) -> "Affine":
-        return Affine(self.weight.to(dtype), self.bias, fine=dtype == torch.float32)
+        if dtype != torch.float32:
+            return Affine(self.weight.to(dtype), self.bias)
+        exact = copy.copy(self)  # it shares the weight
+        exact._fine = True
+        vars(exact).pop("_transposed", None)
+        return exact
+
+    def __copy__(self) -> "Affine":
+        """Without this, a copy would be made by `__reduce__`, which packs the weight again."""
+        twin = object.__new__(Affine)
+        vars(twin).update(vars(self))
+        return twin
 
     def __call__(self, x: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
         result: Tensor = _Sparing.apply(x, self) if x.is_cpu else self.forward(x)

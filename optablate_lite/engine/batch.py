@@ -68,14 +68,31 @@ def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens]
 
 def batch_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS) -> Iterator[list[int]]:
     """Split prompts into batches of bounded size, with prompts that open alike together."""
+    max_prompts = MAX_PROMPTS * max(1, max_tokens // MAX_TOKENS)
     chosen: list[int] = []
     width = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):
         length = len(prompts[index])
-        if len(chosen) == MAX_PROMPTS or (chosen and max(width, length) * (len(chosen) + 1) > max_tokens):
+        if len(chosen) == max_prompts or (chosen and max(width, length) * (len(chosen) + 1) > max_tokens):
             yield chosen
             chosen, width = [], 0
         chosen.append(index)
         width = max(width, length)
     if chosen:
         yield chosen
+
+
+def equal_length_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS) -> Iterator[list[int]]:
+    """Split prompts into batches that need no padding."""
+    for length in sorted(set(map(len, prompts))):
+        indices = [index for index, prompt in enumerate(prompts) if len(prompt) == length]
+        for chosen in batch_indices([prompts[index] for index in indices], max_tokens):
+            yield [indices[place] for place in chosen]
+
+
+def spread_by_length(prompts: Sequence[Tokens], count: int) -> list[Tokens]:
+    """At most `count` distinct prompts, at even steps from the shortest to the longest."""
+    ordered = sorted(set(prompts), key=lambda prompt: (len(prompt), prompt))
+    if len(ordered) <= count:
+        return ordered
+    return [ordered[round(step * (len(ordered) - 1) / (count - 1))] for step in range(count)]

@@ -18,7 +18,7 @@ class Cache(Generic[Value]):
     Batches come round in a cycle, so putting out old values for new ones would never give a hit.
     """
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: float) -> None:
         self._room, self._kept = room, dict[Hashable, Value]()
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:

@@ -1,7 +1,7 @@
 """The forward pass, a block at a time, on packed rows."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from optablate_lite.engine.activations import ACTIVATIONS
 from optablate_lite.engine.affine import search_dtype
-from optablate_lite.engine.batch import Batch, Heads
+from optablate_lite.engine.batch import MAX_TOKENS, Batch, Heads, Tokens, batch_indices
 from optablate_lite.engine.components import Component
 from optablate_lite.engine.suffixes import Memory, Suffixes
 from optablate_lite.engine.targets import Target, components
@@ -52,17 +52,27 @@ class Engine:
         self.d_vocab: int = len(self.weights.unembed.bias)
         self.eps: float = cfg.eps
         self.parallel: bool = cfg.parallel_attn_mlp
+        self.memory_scale = 1.0  # of the usual size of batches and caches
         self._bears_bf16 = True
         self._activation = ACTIVATIONS[cfg.act_fn]
         # The model's own rotary frequencies, which may be scaled, or cover only a share of each head.
         buffers = model.original_model.named_buffers()
-        self._frequencies = next((x.float() for name, x in buffers if name.endswith(".inv_freq")), None)
+        self._frequencies = next(
+            (x.float().clone() for name, x in buffers if name.endswith(".inv_freq")), None
+        )
 
     def width(self, target: Target) -> int:
         return sum(self.d_model if part.head is None else self.d_head for part in components(target))
 
     def fingerprint(self) -> str:
         return self.weights.fingerprint()
+
+    def checksum(self) -> list[float]:
+        return self.weights.checksum()
+
+    def batches(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+        """The indices of the prompts, in batches of a size that suits the device."""
+        return batch_indices(prompts, int(self.memory_scale * MAX_TOKENS))
 
     def embed(self, batch: Batch) -> Stream:
         return self.place(self.weights.embed[batch.tokens], batch.positions)

@@ -6,19 +6,24 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.engine.batch import pack
+from optablate_lite.engine.affine import search_dtype
+from optablate_lite.engine.batch import Tokens, equal_length_indices, pack, spread_by_length
 from optablate_lite.engine.clean import AnyEngine, clean_run
 from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.plain import PlainEngine, without_dropout
 from optablate_lite.engine.targets import Target, components, members
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 
 # In nats of KL. Pythia's attention scores are so large that its own rounding in fp32 comes to 1e-7, which
 # moves a log-probability by up to 0.004, and that bf16 ruins its predictions.
 _TOLERANCE, _BF16_TOLERANCE = 1e-5, 5e-3
 _EDIT = 0.02  # of a log-probability
+_CHECKSUM_ROUNDING = 3e-5
+CHECKED_PROMPTS = 6
 
 
 class Unsupported(ValueError):
@@ -36,6 +41,7 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+@default_torch_state()
 def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     """A TransformerLens model in fp32 and compatibility mode, by Hugging Face name or from a folder."""
     model = load_raw(name, device)
@@ -44,6 +50,7 @@ def load_model(name: str | Path = "gpt2", device: str | None = None) -> Model:
     return model.eval()
 
 
+@default_torch_state()
 def load_raw(name: str | Path, device: str | None) -> Model:
     """Enough for the engine, without compatibility mode's copies of the weights."""
     chosen = choose_device(device)
@@ -67,30 +74,68 @@ def load_raw(name: str | Path, device: str | None) -> Model:
 
 
 def describe(engine: AnyEngine) -> dict[str, Any]:
-    """The model's name (of a folder, only the last part), its fingerprint, and a few of its predictions."""
+    """The model's name (of a folder, only the last part), and what tells it from any other model."""
     local = Path(engine.name).exists() or PurePath(engine.name).is_absolute()
     name = Path(engine.name).resolve().name if local else engine.name
-    log_probs = [round(value, 4) for value in _trial(engine)[1][:, :4].flatten().tolist()]
-    return {"name": name, "fingerprint": engine.fingerprint(), "log_probs": log_probs}
+    log_probs = [
+        round(value, 4) for value in predictions(engine, _fixed_prompts(engine))[:, :4].flatten().tolist()
+    ]
+    return {
+        "name": name,
+        "fingerprint": engine.fingerprint(),
+        "log_probs": log_probs,
+        "checksum": engine.checksum(),
+    }
 
 
 def same_model(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """A fingerprint survives rounding, and so small edits too. The predictions show those."""
-    pairs = zip(one["log_probs"], other["log_probs"], strict=True)
-    return one["fingerprint"] == other["fingerprint"] and all(abs(a - b) <= _EDIT for a, b in pairs)
+    """Whether two descriptions are of one model, rounding aside. A saved one may have no checksum."""
+    log_probs = zip(one["log_probs"], other["log_probs"], strict=True)
+    checksums = zip(one.get("checksum", ()), other.get("checksum", ()), strict=False)
+    return (
+        one["fingerprint"] == other["fingerprint"]
+        and all(abs(a - b) <= _EDIT for a, b in log_probs)
+        and all(abs(a - b) <= _CHECKSUM_ROUNDING for a, b in checksums)
+    )
 
 
-def _trial(engine: AnyEngine) -> tuple[Tensor, Tensor]:
-    """Two fixed strings of tokens, and the engine's log-probabilities of what follows them."""
+@torch.no_grad()
+def predictions(engine: AnyEngine, prompts: Sequence[Tokens]) -> Float[Tensor, "prompt vocab"]:
+    """The log-probabilities of each prompt's next token."""
+    log_probs = torch.empty(len(prompts), engine.d_vocab, device=engine.device)
+    for chosen in engine.batches(prompts):
+        batch = pack([prompts[index] for index in chosen], engine.device)
+        log_probs[chosen] = clean_run(engine, batch).log_probs()
+    return log_probs
+
+
+def _fixed_prompts(engine: AnyEngine) -> list[Tokens]:
+    """Two strings of tokens that any model can read."""
     length = min(16, engine.context)
     tokens = (torch.arange(2 * length).view(2, length) * 7919 + 13) % engine.d_vocab
-    batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
-    return tokens, clean_run(engine, batch).log_probs()
+    return [tuple(row) for row in tokens.tolist()]
 
 
-def _divergence(one: Tensor, other: Tensor) -> float:
+def _divergence(one: Tensor, other: Tensor) -> Float[Tensor, " prompt"]:
     one, other = (x.double().log_softmax(-1) for x in (one, other))
-    return float((one.exp() * (one - other)).sum(-1).mean())
+    return (one.exp() * (one - other)).sum(-1)
+
+
+def _difference(engine: AnyEngine, model: Model, prompts: Sequence[Tokens]) -> float:
+    """The KL from the model's own prediction to the engine's, on the prompt where that is largest."""
+    worst = []
+    for chosen in equal_length_indices(prompts):
+        alike = [prompts[index] for index in chosen]
+        with without_dropout(model):
+            theirs = model(torch.tensor(alike, device=engine.device))[:, -1]
+        worst.append(_divergence(theirs, predictions(engine, alike)).max())
+    return float(torch.stack(worst).max())
+
+
+def has_hooks(model: Model) -> bool:
+    """Whether any function is attached that could change a forward pass."""
+    modules = [*model.modules(), *model.original_model.modules()]
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
 
 def require_usable(model: Model) -> None:
@@ -109,37 +154,58 @@ def require_usable(model: Model) -> None:
 
 
 @torch.no_grad()
-def checked_engine(model: Model) -> Engine:
-    """An engine for `model`, refused unless their predictions agree."""
+def checked_engine(model: Model, prompts: Sequence[Tokens] = ()) -> Engine:
+    """An engine for `model`, refused unless their predictions agree on the job's `prompts`.
+
+    A few are enough, if the longest is among them. But a hook may act on any one token, so a model that has
+    hooks is compared on them all.
+    """
     require_usable(model)
     refusal = (
         f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
         "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX or Llama"
     )
     try:
-        tokens, ours = _trial(engine := Engine(model))
+        engine = Engine(model)
+        fixed = _fixed_prompts(engine)
+        exact = predictions(engine, fixed)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Unsupported(f"{refusal}: its weights do not fit ({error}).") from error
-    with without_dropout(model):
-        theirs = model(tokens.to(engine.device))[:, -1]
-    if not (difference := _divergence(theirs, ours)) <= _TOLERANCE:
+    checked = list(set(prompts)) if has_hooks(model) else spread_by_length(prompts, CHECKED_PROMPTS)
+    if not (difference := _difference(engine, model, [*fixed, *checked])) <= _TOLERANCE:
         raise Unsupported(
             f"{refusal}: our predictions differ from its own by {difference:.2g} nats "
             f"(the limit is {_TOLERANCE})."
         )
-    if not _divergence(ours, _trial(engine.rounded(torch.bfloat16))[1]) <= _BF16_TOLERANCE:
+    if search_dtype(engine.device) == torch.float32:
+        engine.forgo_bf16()  # on a cluster's workers too, since it has not been tried
+    elif not _divergence(exact, predictions(engine.rounded(torch.bfloat16), fixed)).mean() <= _BF16_TOLERANCE:
         engine.forgo_bf16()
     return engine
 
 
-def engine_for(model: Model, targets: Sequence[Target]) -> AnyEngine:
-    """The engine if it can ablate all of `targets`, and otherwise plain hooks."""
+def plain_engine(model: Model, targets: Sequence[Target], prompts: Sequence[Tokens] = ()) -> PlainEngine:
+    """Plain hooks, which pad no prompt if padding would change its prediction.
+
+    That happens where rotary frequencies depend on a batch's width, or where a hook counts from its end.
+    """
+    require_usable(model)
+    engine = PlainEngine(model, targets)
+    if ends := spread_by_length(prompts, 2):
+        with torch.no_grad():
+            padded = clean_run(engine, pack(ends, engine.device)).log_probs()[:1]
+        engine.pads = float(_divergence(predictions(engine, ends[:1]), padded)) <= _TOLERANCE
+    return engine
+
+
+def engine_for(model: Model, targets: Sequence[Target], prompts: Sequence[Tokens]) -> AnyEngine:
+    """The engine if it can ablate all of `targets` on `prompts`, and otherwise plain hooks."""
     try:
         if all(len(components(target)) == len(members(target)) for target in targets):
-            return checked_engine(model)
+            return checked_engine(model, prompts)
         cause = "the engine has only heads and MLPs"
     except Unsupported:
         cause = "the engine does not compute what this model does"
-    engine = PlainEngine(model, targets)
-    warnings.warn(f"Using plain hooks, which are several times slower: {cause}.", stacklevel=4)
+    engine = plain_engine(model, targets, prompts)
+    warnings.warn(f"Using plain hooks, which are several times slower: {cause}.", stacklevel=5)
     return engine

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from optablate_lite.engine.batch import Batch
+from optablate_lite.engine.batch import MAX_TOKENS, Batch, Tokens, batch_indices, equal_length_indices
 from optablate_lite.engine.targets import HookPoint, Target, hook_point, members
-from optablate_lite.engine.weights import Model, context, fingerprint
+from optablate_lite.engine.weights import Model, checksum, context, fingerprint
 
 Hooks = list[tuple[str, Callable[..., Tensor | None]]]
 Values = Float[Tensor, "prompt pos width"]
@@ -28,6 +28,26 @@ def without_dropout(model: Model) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def with_ordinary_weights(model: Model) -> Iterator[None]:
+    """Put copies in place of the weights that were made in inference mode, since autograd refuses those."""
+    modules = dict.fromkeys([*model.modules(), *model.original_model.modules()])
+    swapped = [
+        (table, name, tensor)
+        for module in modules
+        for table in (module._parameters, module._buffers)
+        for name, tensor in table.items()
+        if tensor is not None and tensor.is_inference()
+    ]
+    try:
+        for table, name, tensor in swapped:
+            table[name] = torch.nn.Parameter(tensor.detach().clone(), requires_grad=False)
+        yield
+    finally:
+        for table, name, tensor in swapped:
+            table[name] = tensor
 
 
 def part(activation: Tensor, point: HookPoint) -> Tensor:
@@ -52,6 +72,8 @@ class PlainEngine:
     def __init__(self, model: Model, targets: Sequence[Target]) -> None:
         self.model, self.device, self.context = model, next(model.parameters()).device, context(model)
         self.name: str = model.cfg.model_name
+        self.memory_scale = 1.0  # of the usual size of batches and caches
+        self.pads = True  # whether prompts of unequal length may share a batch
         self.points = list(dict.fromkeys(hook_point(m) for target in targets for m in members(target)))
         for name in {point.name for point in self.points} - set(model.hook_dict):
             like = ", ".join(difflib.get_close_matches(name, model.hook_dict))
@@ -71,8 +93,17 @@ class PlainEngine:
         """Unlike the engine's, it changes with compatibility mode, as the values at hook points do."""
         return fingerprint(weight for weight in self.model.parameters() if weight.ndim == 2)
 
+    def checksum(self) -> list[float]:
+        return checksum(weight.detach().reshape(len(weight), -1) for weight in self.model.parameters())
+
+    def batches(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+        """The indices of the prompts, in batches of a size that suits the device."""
+        split = batch_indices if self.pads else equal_length_indices
+        return split(prompts, int(self.memory_scale * MAX_TOKENS))
+
     def logits(self, tokens: Int[Tensor, "prompt pos"], hooks: Hooks) -> Float[Tensor, "prompt pos vocab"]:
-        with without_dropout(self.model):
+        weights = with_ordinary_weights(self.model) if torch.is_grad_enabled() else nullcontext()
+        with without_dropout(self.model), weights:
             logits: Tensor = self.model.run_with_hooks(tokens.to(self.device), fwd_hooks=hooks)
         return logits
 

@@ -51,6 +51,13 @@ class Weights:
 
         return replace(self, blocks=tuple(map(block, self.blocks)), unembed=self.unembed.rounded(dtype))
 
+    def checksum(self) -> list[float]:
+        """Of every weight and bias, where the fingerprint reads only a sample."""
+        maps = [part for block in self.blocks for part in vars(block).values() if isinstance(part, Affine)]
+        tables = [table for table in (self.embed, self.pos_embed) if table is not None]
+        with_biases = (torch.cat([part.weight, part.bias[None]]) for part in [*maps, self.unembed])
+        return checksum(itertools.chain(tables, with_biases))
+
     def fingerprint(self) -> str:
         maps = [part for b in self.blocks for part in (b.query, b.key_value, b.attn_out, b.mlp_in, b.mlp_out)]
         return fingerprint(itertools.chain([self.embed], (part.weight for part in maps)))
@@ -60,6 +67,27 @@ def fingerprint(matrices: Iterable[Tensor]) -> str:
     """A hash of where sampled rows of each matrix peak, which rounding errors leave alone."""
     peaks = [(list(m.shape), m[:: max(1, len(m) // 24)].argmax(1).tolist()) for m in matrices]
     return hashlib.sha256(repr(peaks).encode()).hexdigest()[:16]
+
+
+def checksum(matrices: Iterable[Tensor]) -> list[float]:
+    """Four numbers that any edit of a matrix moves, and that rounding moves by only about a millionth.
+
+    Each is the sum over the matrices W of uᵀWv / ‖W‖ + log ‖W‖, for fixed vectors u and v.
+    """
+    total = torch.zeros(4, dtype=torch.float64)
+    for number, matrix in enumerate(matrices):
+        norm = torch.linalg.vector_norm(matrix, dim=1).cpu().double().norm()
+        if norm > 0:
+            left = _scrambled(len(matrix), number)
+            right = _scrambled(matrix.shape[1], -1).float().to(matrix.device)
+            total += ((matrix @ right).cpu().double() * left).sum(0) / norm + norm.log()
+    return [round(value, 7) for value in total.tolist()]
+
+
+def _scrambled(length: int, seed: int) -> Float[Tensor, "length 4"]:
+    """Numbers from -1 to 1 with no pattern, which are the same in every version of PyTorch."""
+    noise = bytearray(hashlib.shake_128(str(seed).encode()).digest(4 * length))
+    return torch.frombuffer(noise, dtype=torch.int8).view(length, 4).double() / 128
 
 
 def context(model: Model) -> int:
@@ -73,9 +101,14 @@ def centred(stream: Tensor, rms: bool) -> Tensor:
     return stream if rms else stream - stream.mean(-1, keepdim=True)
 
 
+def ordinary(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it was made in inference mode, since autograd refuses those."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def read_weights(model: Model) -> Weights:
     """Raises KeyError if the model lacks a part of the standard transformer."""
-    given = {name: tensor.detach().float() for name, tensor in model.tl_parameters().items()}
+    given = {name: ordinary(tensor.detach()).float() for name, tensor in model.tl_parameters().items()}
     rms = model.cfg.normalization_type.startswith("RMS")
 
     def reader(norm: str, weight: Tensor, bias: Tensor | None) -> Affine:
