@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from optablate_lite.api.trace_results import TraceResult as TraceResult
     from optablate_lite.api.tracing import trace as trace
     from optablate_lite.engine.models import load_model as load_model
+    from optablate_lite.runs.limits import Budget as Budget
     from optablate_lite.tasks.greater_than import greater_than as greater_than
     from optablate_lite.tasks.ioi import ioi as ioi
     from optablate_lite.tasks.task import Task as Task
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` and reading stored results never wait for torch.
 _MODULES = {
     "AblationResult": "api.results",
+    "Budget": "runs.limits",
     "CircuitResult": "api.circuit_results",
     "ElicitResult": "api.elicit_results",
     "LensResult": "api.lens_results",

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
+from optablate_lite.runs.limits import Budget
+
 app = Typer(
     help="Optimal ablation for TransformerLens models.",
     no_args_is_help=True,
@@ -29,7 +31,14 @@ TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in subtask
 Prompts = Annotated[Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")]
 TestPrompts = Annotated[Path | None, Option(metavar="FILE", help="By default, a quarter of --prompts.")]
 ModelName = Annotated[str, Option("--model", metavar="NAME_OR_FOLDER", help="A Hugging Face model.")]
-Budget = Annotated[str, Option(metavar="NAME", help="quick (minutes), book (hours) or paper (for a GPU).")]
+BudgetName = Annotated[
+    str,
+    Option(metavar="NAME", help="auto fits to convergence. Others: quick (a first look), book and paper."),
+]
+Steps = Annotated[int | None, Option(metavar="N", help="So many steps for each fit, with no early stop.")]
+MaxTestPrompts = Annotated[int | None, Option(metavar="N", help="Score at most so many.")]
+Seconds = Annotated[float | None, Option(metavar="N", help="Cut fits short, to end after about so long.")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="Stay within so much, such as 6GB.")]
 Seed = Annotated[
     int, Option(min=0, metavar="N", help="Fixes the prompts, their split and every random draw.")
 ]
@@ -72,7 +81,11 @@ def ablate(
     ] = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/ablate"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -81,6 +94,7 @@ def ablate(
     from optablate_lite.api import ablation, inputs, summary
 
     with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
         result = ablation.ablate(
             loaded,
@@ -89,7 +103,7 @@ def ablate(
             methods,
             constants=constants,
             optimizer=optimizer,
-            budget=budget,
+            budget=limits,
             seed=seed,
             out=out,
             scheduler=scheduler,
@@ -107,7 +121,11 @@ def score_constants(
     prompts: Prompts = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/score"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -117,10 +135,11 @@ def score_constants(
     from optablate_lite.runs.files import read_manifest
 
     with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
         read_manifest(fitted)  # so that a bad folder is refused without waiting for the model
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, None, seed, split=False)
         result = rescoring.score_constants(
-            loaded, subtask, fitted, budget=budget, out=out, scheduler=scheduler
+            loaded, subtask, fitted, budget=limits, out=out, scheduler=scheduler
         )
         print(f"{summary.summarize(result)}\nSaved in {out}")
 
@@ -135,7 +154,11 @@ def find(
     test_prompts: TestPrompts = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/circuit-find"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -144,6 +167,7 @@ def find(
     from optablate_lite.api import circuits, inputs, summary
 
     with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
         result = circuits.find_circuit(
             loaded,
@@ -151,7 +175,7 @@ def find(
             ablation,
             edges,
             search=search,
-            budget=budget,
+            budget=limits,
             seed=seed,
             out=out,
             scheduler=scheduler,
@@ -168,7 +192,11 @@ def score(
     test_prompts: TestPrompts = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/circuit-score"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -178,10 +206,11 @@ def score(
     from optablate_lite.formats.circuits import read_circuit
 
     with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
         read_circuit(file)  # so that a bad file is refused without waiting for the model
         loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
         result = circuits.score_circuit(
-            loaded, subtask, file, ablation, budget=budget, seed=seed, out=out, scheduler=scheduler
+            loaded, subtask, file, ablation, budget=limits, seed=seed, out=out, scheduler=scheduler
         )
         print(f"{summary.summarize(result)}\nSaved in {out}")
 
@@ -199,7 +228,11 @@ def trace(
     ] = "gnt,oat",
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/trace"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -209,7 +242,8 @@ def trace(
     from optablate_lite.formats.facts import read_facts
 
     job = partial(trace, sites=sites, positions=positions, windows=windows, methods=methods)
-    _on_file(job, read_facts, facts, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
+    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
+    _on_file(job, read_facts, facts, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("fit")
@@ -219,7 +253,11 @@ def lens_fit(
     layers: Layers = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-fit"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -229,7 +267,8 @@ def lens_fit(
     from optablate_lite.formats.documents import read_documents
 
     job = partial(fit_lens, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
+    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
+    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("score")
@@ -240,7 +279,11 @@ def lens_score(
     layers: Layers = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-score"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -250,7 +293,8 @@ def lens_score(
     from optablate_lite.formats.documents import read_documents
 
     job = partial(score_lens, fitted=fitted, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
+    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
+    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
 
 
 @lens.command("faithfulness")
@@ -261,7 +305,11 @@ def faithfulness(
     layers: Layers = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/lens-faithfulness"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -271,7 +319,8 @@ def faithfulness(
     from optablate_lite.formats.documents import read_documents
 
     job = partial(lens_faithfulness, fitted=fitted, lenses=lenses, layers=layers)
-    _on_file(job, read_documents, text, model, device, budget=budget, seed=seed, out=out, scheduler=scheduler)
+    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
+    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
 
 
 @app.command()
@@ -280,7 +329,11 @@ def elicit(
     fitted: Annotated[Path, _FROM],
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/elicit"),
-    budget: Budget = "quick",
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -289,6 +342,7 @@ def elicit(
     from optablate_lite import elicit
     from optablate_lite.formats.examples import read_examples
 
+    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
     _on_file(
         elicit,
         read_examples,
@@ -296,7 +350,7 @@ def elicit(
         model,
         device,
         fitted=fitted,
-        budget=budget,
+        budget=limits,
         seed=seed,
         out=out,
         scheduler=scheduler,
@@ -316,7 +370,7 @@ def reproduce(
         str | None, Option(metavar="NAME_OR_FOLDER", help="By default, the experiment's own.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=f"{_OUT}  [default: runs/NAME]")] = None,
-    budget: Budget = "book",
+    budget: BudgetName = "book",
     seed: Seed = 0,
     device: Device = None,
     scheduler: Scheduler = None,
@@ -349,6 +403,11 @@ def claims(
 
     with _reporting():
         print(report(results))
+
+
+def _budget(name: str, *limits: Any) -> Budget:
+    with _reporting():
+        return Budget(name, *limits)
 
 
 def _on_file(

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from optablate_lite.engine.batch import Batch, Tokens, batch_indices, pack
+from optablate_lite.engine.batch import Batch, Tokens, pack
 from optablate_lite.engine.clean import AnyEngine, clean_run
 from optablate_lite.engine.targets import Target
 
@@ -46,7 +46,7 @@ def mean_constants(
         c: torch.zeros(slots, engine.width(c), dtype=torch.float64, device=engine.device) for c in components
     }
     counts = torch.zeros(slots, 1, device=engine.device)
-    for chosen in batch_indices(prompts):
+    for chosen in engine.batches(prompts):
         run = clean_run(engine, pack([prompts[index] for index in chosen], engine.device))
         counts += sum_by_slot(torch.ones_like(run.batch.tokens)[:, None], run.batch, slots).sum(0)
         for component in components:

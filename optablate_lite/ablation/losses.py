@@ -12,6 +12,7 @@ from optablate_lite.tasks.task import Prompt
 LogProbs = Float[Tensor, "prompt vocab"]
 # loss(full, ablated), or loss(full, ablated, prompts): one number a prompt, from log-probabilities.
 Loss = Callable[..., Tensor]
+_SIGNED_TOGETHER = 16  # prompts
 
 
 def kl_divergence(full: LogProbs, ablated: LogProbs) -> Float[Tensor, " prompt"]:
@@ -46,6 +47,25 @@ def describe_loss(
     """Its name, and its value on fixed predictions, which tells two losses of one name apart."""
     value = _trial(loss, prompts, vocabulary, device).detach().mean()
     return {"name": getattr(loss, "__name__", type(loss).__name__), "trial_value": f"{value:.3g}"}
+
+
+@torch.no_grad()
+def loss_signature(loss: Loss, prompts: Sequence[Prompt], samples: LogProbs) -> list[float]:
+    """Numbers that change when the loss does: its gaps on the job's `prompts`, summed in groups.
+
+    The full predictions are the model's real `samples` in turn. Each ablated one is moved part of the way to
+    another sample, and tilted, so that a loss and its mirror image differ.
+    """
+    tilt = torch.arange(samples.shape[1], device=samples.device).float().sin()
+    sums = []
+    for start in range(0, len(prompts), _SIGNED_TOGETHER):
+        group = prompts[start : start + _SIGNED_TOGETHER]
+        turns = torch.arange(start, start + len(group), device=samples.device)
+        full, other = samples[turns % len(samples)], samples[(turns + 1) % len(samples)]
+        share = (1 + turns[:, None] % 5) / 10
+        ablated = ((1 - share) * full.lerp(other, share) + share * tilt).log_softmax(-1)
+        sums.append(float(f"{loss_gap(loss, full, ablated, group).sum():.6g}"))
+    return sums
 
 
 def require_gradient(loss: Loss, prompts: Sequence[Prompt], vocabulary: int, device: torch.device) -> None:

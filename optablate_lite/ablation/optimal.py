@@ -11,14 +11,15 @@ from torch import Tensor
 from optablate_lite.ablation.constants import Constant, at_positions, sum_by_slot
 from optablate_lite.ablation.losses import Loss
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
-from optablate_lite.engine.batch import MAX_TOKENS
 from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.clean import AnyEngine
 from optablate_lite.engine.targets import Target, members
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.fisher import Expansion
 from optablate_lite.optimize.loop import Schedule, descend
+from optablate_lite.optimize.plateau import Plateau
 from optablate_lite.optimize.steps import Natural, Recent, Rule, Vector, adam
+from optablate_lite.stats import clearly_lower
 from optablate_lite.tasks.task import Prompt, stable_hash
 
 CANDIDATES = ("mean", "fast_start", "gradient_steps")
@@ -26,7 +27,7 @@ BATCH_SIZES = {"fast": 15, "adam": 3}
 # Clean runs of training batches, which every component shares. The rest are computed again.
 CACHE_BYTES = 1_000_000_000
 _RECENT_NUMBERS = 50_000_000  # in the gradients that precondition a stepwise search
-_STEPWISE_RATE = 0.1
+_STEPWISE_RATE = 0.4  # chosen on IOI's validation prompts
 
 Fit = dict[str, Tensor]
 
@@ -45,13 +46,13 @@ class TrainingBatches:
     ) -> None:
         self.engine, self.prompts, self.size = engine, prompts, min(size, len(prompts))
         self._first, self._seed, self._apart = first, seed, apart
-        self._kept: Cache[list[PromptBatch]] = Cache(CACHE_BYTES)
+        self._kept: Cache[list[PromptBatch]] = Cache(engine.memory_scale * CACHE_BYTES)
 
     def __call__(self, step: int) -> list[PromptBatch]:
         """The step's prompts, in several parts if they are too long to back-propagate through at once."""
         prompts = [self.prompts[index] for index in self._indices(step)]
-        size = max(1, MAX_TOKENS // max(len(prompt.tokens) for prompt in prompts))
-        parts = [prompts[i : i + size] for i in range(0, len(prompts), size)]
+        batches = self.engine.batches([prompt.tokens for prompt in prompts])
+        parts = [[prompts[index] for index in sorted(chosen)] for chosen in batches]
         return self._kept.get(step, lambda: [PromptBatch(self.engine, x, apart=self._apart) for x in parts])
 
     def distinct(self, first: int, steps: int) -> int:
@@ -72,7 +73,8 @@ class Search:
     """Fits constants on `batches`, and chooses among them on `validation`.
 
     A fit holds the `constant`, the `winner` as an index of CANDIDATES, how many `prompts` trained it (0 for
-    the mean), the validation gaps of the `starts`, and the `curve` of the steps.
+    the mean), the validation gaps of the `starts`, and the `curve` of the steps. The mean stays the winner
+    unless the best candidate is clearly better.
     """
 
     batches: TrainingBatches
@@ -116,7 +118,7 @@ class Search:
         rule: Rule,
         state: Checkpoint,
     ) -> Fit:
-        if not self.validation.prompts:
+        if not self.validation.prompts or ("point" not in state and state.out_of_time()):
             empty, none = torch.zeros(0, 3, dtype=torch.float64), torch.tensor(0)
             return {
                 "constant": mean,
@@ -126,8 +128,18 @@ class Search:
                 "curve": empty,
             }
 
+        checked: list[tuple[Vector, Tensor]] = []
+
+        def gaps(shift: Vector) -> Tensor:
+            """On each validation prompt. The winner's are asked for twice, so all are kept."""
+            for known, found in checked:
+                if torch.equal(known, shift):
+                    return found
+            checked.append((shift.clone(), self.validation.gaps(component, _shifted(mean, shift)).cpu()))
+            return checked[-1][1]
+
         def validate(shift: Vector) -> float:
-            return float(self.validation.gaps(component, _shifted(mean, shift)).mean())
+            return float(gaps(shift).mean())
 
         losses = [validate(start) for start in starts]
         winner = losses.index(min(losses))
@@ -141,6 +153,8 @@ class Search:
         if (curve[:, 1] < losses[winner]).any():
             winner = CANDIDATES.index("gradient_steps")
             used = self.batches.distinct(used, steps=int(curve[curve[:, 1].argmin(), 0]))
+        if not clearly_lower(gaps(best), gaps(starts[0])):
+            winner, best = CANDIDATES.index("mean"), starts[0]
         return {
             "constant": _shifted(mean, best),
             "winner": torch.tensor(winner),
@@ -170,6 +184,12 @@ class Search:
             )
         gaps, gradients = map(torch.cat, zip(*found, strict=True))
         return _finite(gradients, target) / gaps.abs().mean().clamp(min=1e-6)
+
+
+def has_converged(fit: Fit, plateau: Plateau) -> bool:
+    """Whether its validation gap had stopped falling when the steps ended."""
+    starts = fit["starts"].tolist()
+    return bool(starts) and plateau.reached([[0, min(starts)], *fit["curve"].tolist()])
 
 
 def _finite(gradient: Tensor, target: Target) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from optablate_lite.ablation.constants import at_positions
 from optablate_lite.ablation.losses import LogProbs, Loss, kl_divergence, loss_gap
 from optablate_lite.ablation.methods import Donor, Replacement
-from optablate_lite.engine.batch import batch_indices, pack
+from optablate_lite.engine.batch import pack
 from optablate_lite.engine.cache import Cache
 from optablate_lite.engine.clean import AnyEngine, clean_run
 from optablate_lite.engine.targets import Target
@@ -65,7 +65,7 @@ class Scorer:
 
     def __init__(self, engine: AnyEngine, prompts: Sequence[Prompt], loss: Loss = kl_divergence) -> None:
         self.engine, self.prompts, self.loss = engine, prompts, loss
-        self._indices = list(batch_indices([prompt.tokens for prompt in prompts]))
+        self._indices = list(engine.batches([prompt.tokens for prompt in prompts]))
         self._kept: dict[Donor | None, Cache[PromptBatch]] = {}
 
     @torch.no_grad()
@@ -76,7 +76,7 @@ class Scorer:
         return gaps
 
     def _batches(self, donor: Donor | None) -> Iterator[tuple[list[int], PromptBatch]]:
-        kept = self._kept.setdefault(donor, Cache(CACHE_BYTES))
+        kept = self._kept.setdefault(donor, Cache(self.engine.memory_scale * CACHE_BYTES))
         for number, chosen in enumerate(self._indices):
             prompts = [self.prompts[i] for i in chosen]
             yield chosen, kept.get(number, partial(PromptBatch, self.engine, prompts, donor))

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from optablate_lite.ablation.constants import Constant, at_positions, sum_by_slot
-from optablate_lite.engine.batch import Tokens, batch_indices, pack
+from optablate_lite.engine.batch import MAX_TOKENS, Tokens, batch_indices, pack
 from optablate_lite.engine.components import Component, all_components
 from optablate_lite.engine.forward import Engine
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -18,6 +18,7 @@ from optablate_lite.optimize.fisher import (
     combine,
     empty_statistics,
     expand,
+    filled,
     probe,
 )
 from optablate_lite.tasks.task import Prompt, stable_hash
@@ -58,20 +59,30 @@ def gather_statistics(
     while (seen := int(state["seen"])) < needed:
         chunk = [prompts[index % len(prompts)].tokens for index in span[seen : seen + _CHUNK]]
         generator = torch.Generator().manual_seed(stable_hash(seed, "probe", span[seen]))
-        for chosen in batch_indices(chunk):
+        for chosen in batch_indices(chunk, int(min(1, engine.memory_scale) * MAX_TOKENS)):
             for component, g, y in _samples(engine, means, [chunk[index] for index in chosen], generator):
                 add_samples(statistics[component], seen, g, y)
             seen += len(chosen)
         state["seen"] = torch.tensor(seen)
         state.reached(seen / needed)
+        if state.out_of_time():
+            break
     return dict(state)
 
 
 def expansion_of(gathered: Sequence[Mapping[str, Tensor]], component: Component) -> Expansion:
     """From what `gather_statistics` found in each span."""
-    return expand(
-        combine([_own(part, component) for part in gathered]), sum(int(p["seen"]) for p in gathered)
-    )
+    parts = [filled(_own(part, component), int(part["seen"])) for part in gathered]
+    return expand(combine(parts), sum(int(part["seen"]) for part in gathered))
+
+
+def statistics_bytes(engine: Engine, components: Sequence[Component], slots: int, samples: int) -> int:
+    """The memory that `gather_statistics` fills, over all its spans."""
+    rows, total = _rows_kept(engine, slots, samples), 0
+    for component in components:
+        unknowns, kept = (slots - 1) * engine.width(component), rows[component]
+        total += 4 * unknowns**2 * len(spans(samples)) if kept is None else 2 * unknowns * kept
+    return total
 
 
 def _own(gathered: Mapping[str, Tensor], component: Component) -> Statistics:

@@ -4,17 +4,18 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
 from optablate_lite.ablation.losses import Loss, kl_divergence
 from optablate_lite.api.binding import bind
 from optablate_lite.api.results import AblationResult
 from optablate_lite.api.sweep import Sweep
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs import budgets
+from optablate_lite.runs.limits import Budget
 from optablate_lite.tasks.task import Task
 
 
+@default_torch_state()
 def ablate(
     model: Model,
     task: Task,
@@ -24,7 +25,7 @@ def ablate(
     constants: str = "per_position",
     loss: Loss | None = None,
     optimizer: str | None = None,
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -42,24 +43,21 @@ def ablate(
         loss: `loss(full, ablated)` maps two `[prompt, vocab]` log-probabilities to one number a prompt. If it
             has an argument `prompts`, it gets those too. By default, KL(full ‖ ablated).
         optimizer: "fast", or "adam" for the paper's. By default, the budget's.
-        budget: "quick", "book" or "paper".
+        budget: "auto", "quick" for a first look, "book", "paper", or a `Budget`.
         seed: Fixes the donors and a fit's random draws. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
         scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
-    chosen = budgets.choose("budget", budget, budgets.ABLATION)
-    with torch.inference_mode(False):  # fitting needs gradients, whatever mode the caller is in
-        sweep = Sweep(
-            model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed
-        )
-        flags = {
-            "components": None if components is None else sweep.components,
-            "methods": sweep.methods,
-            "constants": constants,
-            "optimizer": sweep.optimizer,
-        }
-        return run_sweep(sweep, sweep.command("ablate", flags), out, progress, scheduler)
+    chosen = budgets.resolve(budget, budgets.ABLATION)
+    sweep = Sweep(model, task, chosen, components, methods, constants, loss or kl_divergence, optimizer, seed)
+    flags = {
+        "components": None if components is None else sweep.components,
+        "methods": sweep.methods,
+        "constants": constants,
+        "optimizer": sweep.optimizer,
+    }
+    return run_sweep(sweep, sweep.command("ablate", flags), out, progress, scheduler)
 
 
 def run_sweep(
@@ -76,9 +74,9 @@ def run_sweep(
     ]
     if starved:
         warnings.warn(
-            f"For {len(starved)} component(s) (first: {starved[0]}), nothing beat the mean on the "
+            f"For {len(starved)} component(s) (first: {starved[0]}), nothing clearly beat the mean on the "
             f"{len(sweep.validation)} validation prompt(s), so 'optimal' is the mean. {prompts} training "
             "prompt(s) are fewer than the numbers in a constant: give more prompts.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return result

@@ -16,7 +16,7 @@ from optablate_lite.api.circuit_report import (
     fits_table,
     frontier_table,
 )
-from optablate_lite.api.job import SubtaskJob
+from optablate_lite.api.job import SubtaskJob, checked_prompts
 from optablate_lite.circuits.acdc import acdc
 from optablate_lite.circuits.constants import fit_constants, with_shift
 from optablate_lite.circuits.control import random_circuits
@@ -24,35 +24,43 @@ from optablate_lite.circuits.eap import eap, keep_top
 from optablate_lite.circuits.eap_ig import eap_ig
 from optablate_lite.circuits.frontier import Frontier
 from optablate_lite.circuits.gates import Gates, search_gates
-from optablate_lite.circuits.graph import Circuit
+from optablate_lite.circuits.graph import Circuit, Graph
 from optablate_lite.circuits.hcgs import HardConcreteGates
 from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.circuits.replacements import source_statistics, widths
 from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
 from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.memory import GB, Footprint
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.formats.circuits import circuit_document
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.runs.budgets import CircuitBudget, choose
+from optablate_lite.runs.budgets import CIRCUIT_PLATEAU, CircuitBudget, choose
 from optablate_lite.runs.files import Results
 from optablate_lite.runs.runner import Runner
+from optablate_lite.runs.timetable import Work
 from optablate_lite.runs.units import Tensors
 from optablate_lite.tasks.task import Task
 
 ABLATIONS = dict.fromkeys(["zero", "mean", "resample", "optimal", "cf"])
 # Each search, and the attributions that it starts from.
 SEARCHES = {"ugs": eap_ig, "hcgs": eap_ig, "eap": eap, "eap_ig": eap_ig, "acdc": None, "random": None}
+_EDGE_BYTES = 32  # for each token, of the indices by which an edge's gradient is found
+_ROOM = 2.5 * GB  # for one prompt's masked run, unless the budget has a memory limit
+_SHORT_PROMPT = 64  # tokens, which are allowed however large the model is
+# For a forecast of the time: a masked prompt and its gradient, in clean runs, and the steps of a fit.
+_MASKED_RUN, _USUAL_FIT_STEPS = 2.0, 1000
 
 
 class CircuitJob(SubtaskJob[Engine]):
     searches = SEARCHES
 
     def __init__(self, model: Model, task: Task, budget: CircuitBudget, seed: int) -> None:
-        super().__init__("circuit", model, checked_engine(model), task, budget, seed)
-        self.budget, self.exact = budget, Evaluator(Network(self.engine))
-        self.graph, engine = self.exact.network.graph, self.engine
+        engine = checked_engine(model, checked_prompts(model, task))
+        super().__init__("circuit", model, engine, task, budget, seed)
+        self.budget = budget
+        self.graph = Graph(engine.n_layers, engine.n_heads, engine.parallel, engine.device)
         self.cfg = {
             "n_layers": engine.n_layers,
             "n_heads": engine.n_heads,
@@ -83,12 +91,51 @@ class CircuitJob(SubtaskJob[Engine]):
             raise ValueError(
                 "There are too few training prompts to keep any for validation. Give at least 3."
             )
-        used = [self.task.train[0], *self.validation, *self.test] if trains else self.test
+        used = [self.train[0], *self.validation, *self.test] if trains else self.test
         if ablation == "cf" and any(prompt.counterfactual is None for prompt in used):
             raise ValueError("The ablation 'cf' needs a counterfactual for every prompt.")
         if ablation == "resample":
             for prompt in used:
                 self.donor(prompt)
+
+    def footprint(self) -> Footprint:
+        """A masked run holds a stream for each source. With gradients, each destination has one too."""
+        footprint, (destinations, sources) = super().footprint(), self.graph.possible.shape
+        stream = 4 * self.engine.d_model
+        per_token = stream * 2 * sources
+        if self.curves or any(point.ablation == "optimal" for point in self.given):
+            per_token += stream * destinations + _EDGE_BYTES * self.graph.n_edges + footprint.per_token
+        return replace(footprint, per_token=per_token, usual_room=max(_ROOM, _SHORT_PROMPT * per_token))
+
+    def forecast(self) -> dict[str, Work]:
+        budget, clean_run = self.budget, self.operations.forward(self.mean_length)
+        masked = _MASKED_RUN * clean_run
+        points = [curve.ablation for curve in self.curves for _ in curve.sizes]
+        points += [point.ablation for point in self.given]
+        attributed = [curve for curve in self.curves if self.searches[curve.search]]
+        fits, fit = points.count("optimal"), budget.constants
+        fitted = fit.schedule.likely_steps(_USUAL_FIT_STEPS) * min(fit.prompts, len(self.train))
+        attributions = min(budget.attribution_prompts, len(self.train))
+        return {
+            "means": Work(1, len(self.pool) * clean_run),
+            "attribute": Work(len(attributed), 2 * len(attributed) * attributions * masked, flexible=True),
+            "search": Work(len(self.curves), sum(map(self._masked_prompts, self.curves)) * masked, True),
+            "constants": Work(fits, fits * fitted * masked, flexible=True),
+            "score": Work(len(points), len(points) * len(self.test) * masked),
+        }
+
+    def _masked_prompts(self, curve: Curve) -> float:
+        """Roughly how many the search will run."""
+        if curve.search == "acdc":  # most edges are dropped untried, and a trial reruns only a few nodes
+            return self.graph.n_edges * self.budget.acdc_prompts / 10
+        if curve.search in ("eap", "eap_ig", "random"):
+            return len(curve.sizes) * len(self.validation)
+        gates = self.budget.gates[curve.ablation]
+        return (len(curve.sizes) + gates.first_times - 1) * gates.steps * gates.prompts * gates.masks
+
+    @cached_property
+    def exact(self) -> Evaluator:
+        return Evaluator(Network(self.engine))
 
     @cached_property
     def rough(self) -> Evaluator:
@@ -123,8 +170,9 @@ class CircuitJob(SubtaskJob[Engine]):
         if any(point.ablation == "mean" for point in points):
             constants["mean"] = means["mean"]
         model = self.settings["model"]
+        frontier = frontier_table(losses, {name: self._converged(fit) for name, fit in fits.items()})
         return Results(
-            {"frontier": frontier_table(losses), "curves": curves_table(frontiers), "fits": fits_table(fits)},
+            {"frontier": frontier, "curves": curves_table(frontiers), "fits": fits_table(fits)},
             {
                 "constants": by_source(constants, self.graph.sources, widths(self.engine)),
                 "losses": {f"{point.name}/{point.ablation}": gaps for point, gaps in losses.items()},
@@ -172,6 +220,10 @@ class CircuitJob(SubtaskJob[Engine]):
         shift, curve = fit_constants(problem, circuit, means["spread"], self.budget.constants, state)
         return {"shift": shift, "curve": curve}
 
+    def _converged(self, fit: Tensors) -> bool:
+        batch = min(self.budget.constants.prompts, self.budget.train_prompts, len(self.train))
+        return CIRCUIT_PLATEAU.reached([(prompts / batch, gap) for prompts, gap in fit["curve"].tolist()])
+
     def _replacement(self, means: Tensors, ablation: str) -> Replacement:
         """For optimal ablation, where its constants start."""
         start = means["start"]
@@ -185,6 +237,6 @@ class CircuitJob(SubtaskJob[Engine]):
         return known[ablation]
 
     def _problem(self, means: Tensors, ablation: str, seed: int) -> Problem:
-        train, replacement = self.task.train, self._replacement(means, ablation)
+        train, replacement = self.train, self._replacement(means, ablation)
         pool = min(self.budget.train_prompts, len(train))
         return Problem(self.exact, self.rough, replacement, train, pool, self.validation, seed)

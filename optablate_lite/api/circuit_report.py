@@ -43,6 +43,7 @@ class Curve:
                 found.scores(n),
                 n,
                 self.seed,
+                found.converged(n),
             )
             for n in self.sizes
         ]
@@ -59,6 +60,7 @@ class Point:
     scores: Sequence[float] | None = None
     max_edges: int | None = None
     seed: int | None = None
+    converged: bool | None = None  # its search
 
     @property
     def file(self) -> str:
@@ -70,14 +72,21 @@ class Point:
         return dict(zip(names, self.scores or [1.0] * len(names), strict=True))
 
 
-def frontier_table(losses: Mapping[Point, NDArray[np.float32]]) -> pd.DataFrame:
+def frontier_table(losses: Mapping[Point, NDArray[np.float32]], fitted: Mapping[str, bool]) -> pd.DataFrame:
+    """`fitted` says of each circuit that has constants whether they converged."""
+
+    def converged(point: Point) -> bool | None:
+        parts = [point.converged, fitted[point.name] if point.ablation == "optimal" else None]
+        return None if parts == [None, None] else False not in parts
+
     rows = [
         {"search": point.search, "ablation": point.ablation, "edges": int(point.circuit.sum())}
         | {"gap": gaps.mean(dtype=float), "stderr": standard_error(gaps), "n": len(gaps)}
         | {"circuit": f"{point.file}.json", "max_edges": point.max_edges, "seed": point.seed}
+        | {"converged": converged(point)}
         for point, gaps in losses.items()
     ]
-    return pd.DataFrame(rows).astype({"max_edges": "Int64", "seed": "Int64"})
+    return pd.DataFrame(rows).astype({"max_edges": "Int64", "seed": "Int64", "converged": "boolean"})
 
 
 def curves_table(frontiers: Mapping[Curve, Frontier]) -> pd.DataFrame:

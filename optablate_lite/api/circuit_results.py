@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 class CircuitResult(Result):
     """Circuits and their loss gaps.
 
-    `table` has a row for each circuit and ablation: search, edges, gap, stderr, n and circuit (its file).
-    Name a circuit by the size that was asked for, or by its file in the table. A lone one needs no name.
+    `table` has a row for each circuit and ablation: search, edges, gap, stderr, n, circuit (its file) and
+    converged. Name a circuit by the size that was asked for, or by its file in the table. A lone one needs no
+    name.
     """
 
     _TABLE = "frontier"
-    _TYPES: ClassVar = {"max_edges": "Int64", "seed": "Int64"}
+    _TYPES: ClassVar = {"max_edges": "Int64", "seed": "Int64", "converged": "boolean"}
 
     def edges(self, circuit: int | str | None = None) -> list[str]:
         """The names of a circuit's edges, as `score_circuit` takes them."""

@@ -4,21 +4,21 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
 from optablate_lite.api.choices import whole_numbers
 from optablate_lite.api.circuit_job import CircuitJob
 from optablate_lite.api.circuit_report import Curve, Point
 from optablate_lite.api.circuit_results import CircuitResult
 from optablate_lite.engine.components import split_names
 from optablate_lite.engine.models import same_model
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 from optablate_lite.formats.circuits import CircuitFile, read_circuit
 from optablate_lite.runs import budgets
+from optablate_lite.runs.limits import Budget
 from optablate_lite.tasks.task import Task
 
 
-@torch.inference_mode(False)  # a search needs gradients, whatever mode the caller is in
+@default_torch_state()
 def find_circuit(
     model: Model,
     task: Task,
@@ -26,7 +26,7 @@ def find_circuit(
     edges: int | str | Iterable[int] = 500,
     *,
     search: str = "ugs",
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -40,28 +40,28 @@ def find_circuit(
         ablation: What the edges outside the circuit carry: zero, mean, resample, optimal or cf.
         edges: The most edges that the circuit may have, or several such sizes.
         search: ugs, hcgs, eap, eap_ig, acdc, or random for a control.
-        budget: "quick", "book" or "paper".
+        budget: "auto", "quick" for a first look, "book", "paper", or a `Budget`.
         seed: Fixes the donors, batches and masks. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
         scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
     sizes = tuple(whole_numbers("Sizes", "250,500", edges))
-    job = CircuitJob(model, task, budgets.choose("budget", budget, budgets.CIRCUITS), seed)
+    job = CircuitJob(model, task, budgets.resolve(budget, budgets.CIRCUITS), seed)
     curve = Curve(_tidy(search), _tidy(ablation), sizes, job.seed)
     job.plan([curve])
     flags = {"ablation": curve.ablation, "search": curve.search, "edges": list(curve.sizes)}
     return CircuitResult(job.run(job.command("circuit find", flags), out, progress, scheduler))
 
 
-@torch.inference_mode(False)
+@default_torch_state()
 def score_circuit(
     model: Model,
     task: Task,
     circuit: str | Path | Iterable[str],
     ablation: str | Iterable[str],
     *,
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -79,7 +79,7 @@ def score_circuit(
         file, where = read_circuit(circuit), Path(circuit).name
     else:
         file, where = CircuitFile(list(circuit)), "The circuit"
-    job = CircuitJob(model, task, budgets.choose("budget", budget, budgets.CIRCUITS), seed)
+    job = CircuitJob(model, task, budgets.resolve(budget, budgets.CIRCUITS), seed)
     ours = job.settings["model"]
     if file.model is not None and not same_model(file.model, ours):
         raise ValueError(f"{where} was found in {file.model['name']}, and {ours['name']} has other weights.")

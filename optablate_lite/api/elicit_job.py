@@ -1,6 +1,7 @@
 """An elicitation job: a unit for each data set and kind of demonstration."""
 
 import hashlib
+import operator
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,7 +13,7 @@ from optablate_lite.api.job import Job
 from optablate_lite.api.lens_job import fingerprint
 from optablate_lite.api.lenses import Fitted, fitted_weights
 from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.models import checked_engine, require_usable
 from optablate_lite.engine.weights import Model
 from optablate_lite.lenses.elicitation import among_labels, last_streams
 from optablate_lite.lenses.lens import LEARNED, layers_of, translator
@@ -20,6 +21,7 @@ from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.budgets import ElicitBudget
 from optablate_lite.runs.files import Arrays, Results
 from optablate_lite.runs.runner import Runner
+from optablate_lite.runs.timetable import Work
 from optablate_lite.runs.units import Tensors
 from optablate_lite.tasks.encoder import Encoder
 from optablate_lite.tasks.few_shot import CONDITIONS, Examples, draw_groups, label_tokens
@@ -31,16 +33,21 @@ class ElicitJob(Job[Engine]):
     def __init__(
         self, model: Model, sets: Sequence[Examples], fitted: Fitted, budget: ElicitBudget, seed: int
     ) -> None:
-        super().__init__("elicit", model, checked_engine(model), budget, seed)
-        encoder, self.weights = Encoder(model), fitted_weights(self, fitted)
+        require_usable(model)
+        encoder, seed = Encoder(model), operator.index(seed)
+        self.labels = {each.name: label_tokens(encoder, each) for each in sets}
+        self.groups = {x.name: draw_groups(encoder, x, budget.prefixes, budget.queries, seed) for x in sets}
+        prompts = [
+            group.prefixes[0] + max(group.queries, key=len)
+            for groups in self.groups.values()
+            for group in groups
+        ]
+        super().__init__("elicit", model, checked_engine(model, prompts), budget, seed, prompts)
+        self.weights = fitted_weights(self, fitted)
         lenses = [(lens, i) for lens in LEARNED for i in layers_of(self.engine, self.weights, lens)]
         if not lenses:
             raise ValueError("That run has neither a tuned nor an OCA lens. Fit one with `lens fit`.")
         self.readers = [("model", self.engine.n_layers), *lenses]
-        self.labels = {each.name: label_tokens(encoder, each) for each in sets}
-        self.groups = {
-            x.name: draw_groups(encoder, x, budget.prefixes, budget.queries, self.seed) for x in sets
-        }
         hashes = {
             name: hashlib.sha256(repr(groups).encode()).hexdigest() for name, groups in self.groups.items()
         }
@@ -66,6 +73,12 @@ class ElicitJob(Job[Engine]):
                 for name, groups in self.groups.items()
             },
         )
+
+    def forecast(self) -> dict[str, Work]:
+        groups = [group for own in self.groups.values() for group in own]
+        tokens = sum(len(group.prefixes[0]) + sum(map(len, group.queries)) for group in groups)
+        conditions = len(CONDITIONS)
+        return {"read": Work(conditions * len(self.groups), conditions * self.operations.forward(tokens))}
 
     def work(self, runner: Runner) -> Results:
         return self.results(self.read(runner, list(self.groups)))

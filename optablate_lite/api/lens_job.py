@@ -10,7 +10,7 @@ from optablate_lite.api.job import Job
 from optablate_lite.api.lens_report import curves_table, faithfulness_table, kl_table
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.models import checked_engine, require_usable
 from optablate_lite.engine.weights import Model
 from optablate_lite.lenses.faithfulness import Intervened, basis_changes, random_changes
 from optablate_lite.lenses.fit import Fitter
@@ -18,9 +18,10 @@ from optablate_lite.lenses.lens import LEARNED, Weights, translator
 from optablate_lite.lenses.moments import Regression
 from optablate_lite.lenses.samples import LastTokens, Samples, TrainingSamples
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.runs.budgets import LensBudget
+from optablate_lite.runs.budgets import LENS_PLATEAUS, LensBudget
 from optablate_lite.runs.files import Results
 from optablate_lite.runs.runner import Runner
+from optablate_lite.runs.timetable import Work
 from optablate_lite.runs.units import Tensors
 from optablate_lite.tasks.task import Encoder, stable_hash
 from optablate_lite.tasks.text import WINDOW, describe_text, encode_documents, in_turn, split_documents
@@ -28,21 +29,25 @@ from optablate_lite.tasks.text import WINDOW, describe_text, encode_documents, i
 _CHUNK = 128  # windows in a unit of scoring
 _DONORS = 16  # that are saved for the resample lens; in scoring, each window has its own
 _MOMENT_SAMPLES = 8  # for each coordinate of the stream
+_CHECKED = 256  # documents, on whose first windows the engine may be checked
 
 
 class LensJob(Job[Engine]):
     inputs = "--text FILE"
 
     def __init__(self, model: Model, texts: Sequence[str], budget: LensBudget, seed: int) -> None:
-        super().__init__("lens", model, checked_engine(model), budget, seed)
+        require_usable(model)
         self.budget, self.documents = budget, encode_documents(Encoder(model), texts)
+        windows = [document[0] for document in self.documents[:_CHECKED]]
+        super().__init__("lens", model, checked_engine(model, windows), budget, seed, windows)
         self.settings["data"] = describe_text(self.documents)
 
     def plan(self, steps: Sequence[str], layers: Mapping[str, Sequence[int]], given: Weights) -> None:
         """Say which of fit, score and faithfulness to do, at each lens's layers, and from what weights."""
         self.steps, self.layers, self.given, budget = steps, layers, given, self.budget
         if list(steps) == ["score"]:
-            self.windows = dict.fromkeys(["train", "test"], in_turn(self.documents, self.seed))
+            scored = in_turn(self.documents, self.seed, budget.asked.test_prompts)
+            self.windows = dict.fromkeys(["train", "test"], scored)
         else:
             limits = {
                 "train": budget.train_windows,
@@ -58,14 +63,52 @@ class LensJob(Job[Engine]):
         self.settings["samples"] = {name: len(windows.tokens) for name, windows in self.windows.items()}
         self.settings["options"] = {"steps": steps, "layers": layers, "given": fingerprint(given)}
 
+    def forecast(self) -> dict[str, Work]:
+        budget, model, test = self.budget, self.operations, self.windows["test"].tokens
+        clean_run, train = model.forward(WINDOW + 1), len(self.windows["train"].tokens)
+
+        def reading(lens: str, layer: int) -> float:
+            """The operations by which a lens carries one stream to the last layer."""
+            if lens in ("logit", "tuned"):
+                return 4 * model.d_model**2
+            return model.block * (model.n_layers - layer) * 2 / 3  # the MLPs alone
+
+        plan, streamed = {}, 0.0
+        if {"mean", "resample", "oca"} & set(self.layers) and "mean" not in self.given:
+            plan["means"] = Work(1, min(train, budget.mean_windows) * clean_run)
+        for lens in [lens for lens in ("oca", "tuned") if lens in self.layers and "fit" in self.steps]:
+            fit, layers = budget.fits[lens], self.layers[lens]
+            samples = fit.schedule.likely_steps(3 * LENS_PLATEAUS[lens].steps) * budget.batch
+            shortlist = 2 * model.d_model * min(budget.shortlist, self.engine.d_vocab)
+            steps = sum(2 * samples * (reading(lens, layer) + shortlist) for layer in layers)
+            new_windows = max(0, min(train, samples / budget.positions) - streamed)
+            streamed += new_windows
+            streams = new_windows * (clean_run + budget.positions * model.unembed)
+            plan[lens] = Work(len(layers), steps + streams, flexible=True)
+        cells = [(lens, layer) for lens, layers in self.layers.items() for layer in layers]
+        if "score" in self.steps:
+            each = clean_run + sum(reading(*cell) + model.unembed for cell in cells)
+            plan["score"] = Work(len(_chunks(test)), len(test) * each)
+        if "faithfulness" in self.steps:
+            changes = 4 * budget.directions * min(len(test), budget.intervened_windows)
+            learned = [(lens, layer) for lens, layer in cells if lens in LEARNED]
+            each = sum(reading(*cell) + model.forward(1, model.n_layers - cell[1]) for cell in learned)
+            plan["intervene"] = Work(len({layer for _, layer in learned}), 2 * changes * each)
+        return plan
+
     def work(self, runner: Runner) -> Results:
         results, weights = Results({}, {}), dict(self.given)
+        converged = {}
         if {"mean", "resample", "oca"} & set(self.layers) and "mean" not in weights:
             weights |= runner.stage("means", {"attention": self._means})["attention"]
         if "fit" in self.steps:
             fits = self.fit(runner, weights)
             weights |= {key: fit["weights"] for key, fit in fits.items()}
             saved = {key: x.half() for key, x in weights.items()}
+            converged = {
+                key: LENS_PLATEAUS[key.partition("/")[0]].reached(fit["curve"].tolist())
+                for key, fit in fits.items()
+            }
             results.tables["curves"] = curves_table(fits)
             results.arrays["lenses"] = {key: x.contiguous().cpu().numpy() for key, x in saved.items()}
             weights = {key: x.float() for key, x in saved.items()}  # what is scored is what is saved
@@ -80,7 +123,7 @@ class LensJob(Job[Engine]):
                 .cpu()
                 .numpy()
             )
-            results.tables["kl"] = kl_table(cells, kl, test.documents)
+            results.tables["kl"] = kl_table(cells, kl, test.documents, converged)
             results.arrays["losses"] = {
                 f"{lens}/{layer}": x for (lens, layer), x in zip(cells, kl, strict=True)
             }

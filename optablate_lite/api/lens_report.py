@@ -13,13 +13,21 @@ METRICS = ("magnitude_correlation", "direction_similarity")
 _DRAWS = 500
 
 
-def kl_table(cells: Sequence[tuple[str, int]], kl: Floats, documents: Sequence[int]) -> pd.DataFrame:
-    """Standard errors are over documents, since one document's windows are not independent."""
+def kl_table(
+    cells: Sequence[tuple[str, int]], kl: Floats, documents: Sequence[int], converged: Mapping[str, bool]
+) -> pd.DataFrame:
+    """Standard errors are over documents, since one document's windows are not independent.
+
+    `converged` has each `lens/layer` that this run fitted.
+    """
     rows = [
         (*cell, *ratio_of_means(np.bincount(documents, each), np.bincount(documents)), len(each))
         for cell, each in zip(cells, kl, strict=True)
     ]
-    return pd.DataFrame(rows, columns=["lens", "layer", "kl", "stderr", "n"])
+    table = pd.DataFrame(rows, columns=["lens", "layer", "kl", "stderr", "n"])
+    return table.assign(
+        converged=pd.array([converged.get(f"{lens}/{layer}") for lens, layer in cells], "boolean")
+    )
 
 
 def curves_table(fits: Mapping[str, Tensors]) -> pd.DataFrame:

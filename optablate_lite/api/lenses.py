@@ -10,26 +10,28 @@ from optablate_lite.api.choices import select, whole_numbers
 from optablate_lite.api.job import Job
 from optablate_lite.api.lens_job import LensJob
 from optablate_lite.api.lens_results import LensResult
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 from optablate_lite.formats.documents import Text, read_documents
 from optablate_lite.formats.tuned_lens import CONFIG, read_tuned_lens
 from optablate_lite.lenses.lens import LEARNED, LENSES, Weights, layers_of
 from optablate_lite.runs import budgets
 from optablate_lite.runs.files import read_run
+from optablate_lite.runs.limits import Budget
 
 Names = str | Iterable[str] | None
 Layers = int | str | Iterable[int] | None
 Fitted = LensResult | str | Path
 
 
-@torch.inference_mode(False)  # fitting needs gradients, whatever mode the caller is in
+@default_torch_state()
 def fit_lens(
     model: Model,
     text: Text,
     lenses: Names = None,
     layers: Layers = None,
     *,
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -42,13 +44,13 @@ def fit_lens(
         text: The path of a file, or a list of documents.
         lenses: Any of logit, tuned, mean, resample and oca. By default, all.
         layers: The blocks whose input is read. By default, all.
-        budget: "quick", "book" or "paper".
+        budget: "auto", "quick" for a first look, "book", "paper", or a `Budget`.
         seed: Fixes the split and the windows.
         out: A folder to save the run in. The same call again resumes it.
         scheduler: The address of a Dask scheduler, whose workers then do the work.
         progress: Show progress bars on standard error.
     """
-    job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
+    job = LensJob(model, read_documents(text), budgets.resolve(budget, budgets.LENSES), seed)
     chosen = _layers("The model", layers, range(job.engine.n_layers))
     job.plan(["fit", "score"], dict.fromkeys(select("lens", lenses, LENSES), chosen), {})
     return run_lenses(
@@ -56,7 +58,7 @@ def fit_lens(
     )
 
 
-@torch.inference_mode(False)
+@default_torch_state()
 def score_lens(
     model: Model,
     text: Text,
@@ -64,7 +66,7 @@ def score_lens(
     lenses: Names = None,
     layers: Layers = None,
     *,
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -78,11 +80,11 @@ def score_lens(
 
     The other arguments are those of `fit_lens`.
     """
-    job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
+    job = LensJob(model, read_documents(text), budgets.resolve(budget, budgets.LENSES), seed)
     return _use(job, "score", fitted, LENSES, lenses, layers, out, progress, scheduler)
 
 
-@torch.inference_mode(False)
+@default_torch_state()
 def lens_faithfulness(
     model: Model,
     text: Text,
@@ -90,7 +92,7 @@ def lens_faithfulness(
     lenses: Names = None,
     layers: Layers = None,
     *,
-    budget: str = "quick",
+    budget: str | Budget = "auto",
     seed: int = 0,
     out: str | Path | None = None,
     scheduler: str | None = None,
@@ -100,7 +102,7 @@ def lens_faithfulness(
 
     The arguments are those of `score_lens`, but `fitted` is required. Only test documents are intervened on.
     """
-    job = LensJob(model, read_documents(text), budgets.choose("budget", budget, budgets.LENSES), seed)
+    job = LensJob(model, read_documents(text), budgets.resolve(budget, budgets.LENSES), seed)
     return _use(job, "faithfulness", fitted, LEARNED, lenses, layers, out, progress, scheduler)
 
 

@@ -13,7 +13,7 @@ from optablate_lite.runs.files import Run
 class Result:
     _run: Run = field(repr=False)
     _TABLE: ClassVar[str]
-    _TYPES: ClassVar[dict[str, str]] = {}  # of the columns that may have empty cells
+    _TYPES: ClassVar[dict[str, str]] = {"converged": "boolean"}  # of the columns that may have empty cells
 
     @property
     def _main(self) -> str:
@@ -22,7 +22,8 @@ class Result:
     @property
     def table(self) -> pd.DataFrame:
         """The run's main table."""
-        return self._run.results.tables[self._main].astype(self._TYPES)
+        table = self._run.results.tables[self._main]
+        return table.astype({column: kind for column, kind in self._TYPES.items() if column in table})
 
     @property
     def tables(self) -> Mapping[str, pd.DataFrame]:

@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 class AblationResult(Result):
     """The loss gaps of one `ablate` run, and the replacements that gave them.
 
-    `table` has a row for each component and method: gap, stderr, n and, for `optimal`, train_prompts and
-    winner.
+    `table` has a row for each component and method: gap, stderr, n and, for `optimal`, train_prompts,
+    winner and converged.
     """
 
     _binding: "Binding | None" = field(default=None, repr=False)
     _TABLE = "gaps"
-    _TYPES: ClassVar = {"train_prompts": "Int64", "winner": "string"}
+    _TYPES: ClassVar = {"train_prompts": "Int64", "winner": "string", "converged": "boolean"}
 
     def losses(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
         """The gap on each test prompt, in the order of `task.test`."""

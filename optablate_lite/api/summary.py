@@ -4,6 +4,7 @@ import pandas as pd
 
 from optablate_lite.api.result import Result
 from optablate_lite.api.results import AblationResult
+from optablate_lite.stats import unconverged
 
 _TOP = 10
 _HEADLINES = ("table1", "optimizers", "sharpness")  # the tables that experiments add
@@ -13,16 +14,36 @@ def summarize(result: Result) -> str:
     jobs = {"ablate": _gaps, "circuit": _frontier, "trace": _effects, "lens": _lenses, "elicit": _boosts}
     parts = [jobs[result.manifest["job"]](result)]
     parts += [_written(table) for name, table in result.tables.items() if name in _HEADLINES]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, [*parts, _convergence(result.table)]))
+
+
+def _convergence(table: pd.DataFrame) -> str:
+    """Whether the fitted rows converged, or nothing if there are none."""
+    if "converged" not in table or not (fitted := table.converged.count()):
+        return ""
+    if not (short := unconverged(table).sum()):
+        return f"All {fitted} fitted result(s) converged."
+    return (
+        f"{short} of {fitted} fitted result(s) had not converged when the budget ran out (marked *), and may "
+        "change with more steps. Use the budget auto with no time limit, or ask for more steps."
+    )
+
+
+def _marks(table: pd.DataFrame) -> list[str]:
+    return ["*" if short else "" for short in unconverged(table)]
 
 
 def _written(table: pd.DataFrame) -> str:
-    return table.to_string(index=False, float_format="{:.3g}".format)
+    return table.to_string(index=False, float_format="{:.3g}".format, na_rep="undefined")
 
 
 def _effects(result: Result) -> str:
     table, counts = result.table, result.manifest["counts"]
     peaks = table.loc[table.fillna({"aie": 0}).groupby(["site", "position", "window", "method"]).aie.idxmax()]
+    peaks = peaks.assign(
+        method=peaks.method + pd.Series(_marks(peaks), peaks.index),
+        layer=peaks.layer.astype(str).where(peaks.aie.notna(), "none"),
+    )
     return (
         f"The model completes {counts['known']:,} of the {counts['tried']:,} facts tried "
         f"({result.manifest['samples']['given']:,} given):\n{counts['train']:,} for training, "
@@ -57,8 +78,8 @@ def _boosts(result: Result) -> str:
 
 
 def _estimates(table: pd.DataFrame) -> list[str]:
-    pairs = zip(table.gap, table.stderr, strict=True)
-    return [f"{gap:.3g} ± {error:.1g}".removesuffix(" ± nan") for gap, error in pairs]
+    cells = zip(table.gap, table.stderr, _marks(table), strict=True)
+    return [f"{gap:.3g} ± {error:.1g}".removesuffix(" ± nan") + mark for gap, error, mark in cells]
 
 
 def _frontier(result: Result) -> str:

@@ -18,7 +18,7 @@ class TraceResult(Result):
     """How much of the answer's probability returns when each window of layers is restored.
 
     `table` has a row for each method, site, position, window and layer: aie, with its 95% interval from low
-    to high.
+    to high, and under `oat` whether its vectors converged.
     """
 
     _TABLE = "effects"

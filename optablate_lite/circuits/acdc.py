@@ -33,15 +33,29 @@ def acdc(problem: Problem, sizes: Sequence[int], prompts: int, state: Checkpoint
         state.update(visits=torch.tensor(0), tried=torch.tensor(0))
 
     while waiting := [size for size in sizes if f"edges/{size}" not in state]:
+        if state.out_of_time():
+            _give_up(problem, frontier, waiting)
+            break
         sweep, place = divmod(int(state["visits"]), len(graph.stages))
         batch = problem.batch(sweep, prompts)
-        batch = batch[: max(1, _MAX_TOKENS // max(len(prompt.tokens) for prompt in batch))]
+        tokens = int(min(1, problem.exact.network.engine.memory_scale) * _MAX_TOKENS)
+        batch = batch[: max(1, tokens // max(len(prompt.tokens) for prompt in batch))]
         threshold = float(state["first"]) * _GROWTH**sweep
         _visit(problem, batch, graph.stages[-1 - place], threshold, waiting, frontier)
         _offer(problem, frontier, waiting, threshold)
         state["visits"] = state["visits"] + 1
         state.reached(1 - int(state["circuit"].sum()) / graph.n_edges)
     return frontier
+
+
+def _give_up(problem: Problem, frontier: Frontier, sizes: Sequence[int]) -> None:
+    """Offer the edges that are left, by how much they mattered. Those not yet tried count as 1 nat."""
+    state = frontier.tensors
+    scores = state["rises"].where(state["circuit"], state["rises"].min() - 1)
+    for size in sizes:
+        circuit = problem.graph.top(scores, size)
+        frontier.offer(size, circuit, scores, problem.validate(circuit), int(state["tried"]))
+        frontier.conclude(size, converged=False)
 
 
 def _visit(

@@ -13,6 +13,7 @@ from optablate_lite.circuits.problem import Gradients, Problem
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
 from optablate_lite.optimize.steps import Recent, Vector, adam
+from optablate_lite.stats import clearly_lower
 
 Start = TypeVar("Start", Tensor, Replacement)
 _ASTRAY = 10  # times the spread; a good circuit's constants move by less than 2
@@ -71,21 +72,31 @@ def with_shift(start: Start, shift: Vector) -> Start:
 def fit_constants(
     problem: Problem, circuit: Circuit, spread: Vector, fit: ConstantFit, state: Checkpoint
 ) -> tuple[Vector, Float[Tensor, "check 2"]]:
-    """The best shift from the problem's constants, and each check's training prompts and validation gap."""
+    """The best shift from the problem's constants, and each check's training prompts and validation gap.
+
+    The shift is zero unless it is clearly better than that on the validation prompts.
+    """
 
     def gradient(shift: Vector, step: int) -> Tensor:
         prompts, constants = problem.batch(step, fit.prompts), with_shift(problem.replacement, shift)
         mask = circuit.float().expand(len(prompts), -1, -1)
         return fit.steps.gradient(problem.rough.gradients(prompts, mask, constants, constants=True))
 
+    def gaps(shift: Vector) -> Tensor:
+        return problem.exact.gaps(problem.validation, circuit, with_shift(problem.replacement, shift)).cpu()
+
     def validate(shift: Vector) -> float:
-        return problem.validate(circuit, with_shift(problem.replacement, shift))
+        return float(gaps(shift).mean())
 
     def rule(gradient: Tensor, step: int, memory: dict[str, Tensor]) -> Vector:
         share = 1 - fit.fading * (step - 1) / fit.schedule.steps
         return fit.steps.step(memory["point"], spread, gradient, step, memory, share)
 
-    first = validate(start := torch.zeros_like(spread))
+    start = torch.zeros_like(spread)
+    at_start = gaps(start)
+    first = float(at_start.mean())
     best, curve = descend(start, first, gradient, validate, rule, fit.schedule, state)
+    if not clearly_lower(gaps(best), at_start):
+        best = start
     checks = curve[:, :2] * curve.new_tensor([min(fit.prompts, problem.pool), 1])
     return best, torch.cat([curve.new_tensor([[0, first]]), checks])

@@ -48,7 +48,9 @@ def attribute(
             sums += torch.stack([worth.sum(0), worth.abs().sum(0)]) / len(batch)
         state.update(step=torch.tensor(step + 1), sums=state["sums"] + sums)
         state.reached((step + 1) / steps)
-    return state["sums"] / steps
+        if state.out_of_time():
+            break
+    return state["sums"] / int(state["step"])
 
 
 def keep_top(problem: Problem, attributions: Attributions, sizes: Sequence[int], prompts: int) -> Frontier:

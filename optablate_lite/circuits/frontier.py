@@ -39,6 +39,20 @@ class Frontier:
         """The search's score for each edge of the circuit, in the graph's order."""
         return self.tensors[f"scores/{size}"].tolist()
 
+    def checks(self, size: int) -> list[list[float]]:
+        """The training prompts so far and the validation gap, of each candidate for this size."""
+        curve = self.tensors["curve"]
+        return curve[curve[:, 0] == size][:, [CURVE.index("prompts"), CURVE.index("validation")]].tolist()
+
+    def conclude(self, size: int, converged: bool) -> None:
+        """Note whether the search for this size had stopped improving when it ended."""
+        self.tensors[f"converged/{size}"] = torch.tensor(converged)
+
+    def converged(self, size: int) -> bool | None:
+        """None for a search that has nothing to converge."""
+        return bool(self.tensors[key]) if (key := f"converged/{size}") in self.tensors else None
+
     def result(self) -> dict[str, Tensor]:
         """Without whatever else the search kept among the tensors."""
-        return {k: v for k, v in self.tensors.items() if k.partition("/")[0] in ("curve", "edges", "scores")}
+        own = ("curve", "edges", "scores", "converged")
+        return {name: tensor for name, tensor in self.tensors.items() if name.partition("/")[0] in own}

@@ -4,8 +4,9 @@
 """
 
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -17,6 +18,7 @@ from optablate_lite.circuits.frontier import Frontier
 from optablate_lite.circuits.graph import Graph, Scores
 from optablate_lite.circuits.problem import Problem
 from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.plateau import Plateau
 from optablate_lite.optimize.steps import running_mean
 
 Logits = Float[Tensor, " edge"]
@@ -25,6 +27,8 @@ _PRICES = (1e-9, 10.0)
 _MOMENTUM = 0.9
 _SMOOTHING = 0.97  # of the constants with which circuits are compared
 _PACE = 0.4  # of the fastest that Adam could shrink the circuit; any faster, and all edges fall alike
+_MOST_CHECKS = 16  # of one size that is held until it converges
+SEARCH_PLATEAU = Plateau(steps=100, gain=0.05)
 
 
 class Gates(Protocol):
@@ -55,6 +59,20 @@ class GateSchedule:
     # The first size has to learn the constants, and the later ones only to adapt them.
     first_times: int = 1  # as many steps, and as many between checks
     later_share: float = 1.0  # of the constants' rate
+    # Hold each size for further checks until it has converged by this rule.
+    plateau: Plateau | None = None
+
+    def exactly(self, steps: int) -> "GateSchedule":
+        """The same schedule with so many steps for each size, and no more."""
+        steps = max(steps, 1)  # the first step sets the logits
+        return replace(
+            self,
+            steps=steps,
+            check_every=min(self.check_every, max(1, steps // 4)),
+            warm_up=min(self.warm_up, steps // 4),
+            first_times=1,
+            plateau=None,
+        )
 
 
 def search_gates(
@@ -69,7 +87,10 @@ def search_gates(
     """From the largest size to the smallest. A circuit is the edges with the highest logits."""
     graph, frontier, sizes = problem.graph, Frontier(state), sorted(sizes, reverse=True)
     replacement, extra = problem.replacement, (schedule.first_times - 1) * schedule.steps
-    for done in range(int(state.get("done", 0)), total := extra + len(sizes) * schedule.steps):
+    total, began = extra + len(sizes) * schedule.steps, time.monotonic()
+    # Holding a size takes `done` back by one check's steps, and those are `repeated` on new batches.
+    done, repeated = int(state.get("done", 0)), int(state.get("repeated", 0))
+    while done < total:
         index = max(0, done - extra) // schedule.steps
         size, times = sizes[index], 1 if index else schedule.first_times
         steps, left = times * schedule.steps, extra + (index + 1) * schedule.steps - done
@@ -85,9 +106,10 @@ def search_gates(
         state["age"] = state["age"] + 1
         logits, age = state["logits"], int(state["age"])
 
-        prompts = problem.batch(done, schedule.prompts) * schedule.masks
+        prompts = problem.batch(done + repeated, schedule.prompts) * schedule.masks
         # One prompt's masks space their noise evenly, so that they seldom try the same edge.
-        noise = torch.rand(len(prompts) // schedule.masks, graph.n_edges, generator=problem.generator(done))
+        generator = problem.generator(done + repeated)
+        noise = torch.rand(len(prompts) // schedule.masks, graph.n_edges, generator=generator)
         noise = torch.cat([(noise + turn / schedule.masks).frac() for turn in range(schedule.masks)])
         mask, factor = map(graph.matrix, gates.sample(logits, noise.to(logits.device)))
         kept, learning = graph.prune(mask > 0), age > schedule.warm_up
@@ -108,12 +130,27 @@ def search_gates(
             # The size falls at a steady relative pace over the first half of the steps, and is then held.
             _step(graph, gates, gradient, size, max(left - steps // 2, 5), schedule, state)
 
-        if (left - 1) % (times * schedule.check_every) == 0:
+        # Each size has an equal part of a time limit.
+        hurried = time.monotonic() >= began + (state.deadline - began) * (index + 1) / len(sizes)
+        if hurried or (left - 1) % (times * schedule.check_every) == 0:
             circuit = graph.top(scores := graph.matrix(state["logits"]), size)
             gap = problem.validate(circuit, with_shift(replacement, smooth))
-            frontier.offer(size, circuit, scores, gap, (done + 1) * len(prompts), float(state["price"]))
-        state["done"] = torch.tensor(done + 1)
-        state.reached((done + 1) / total)
+            frontier.offer(
+                size, circuit, scores, gap, (done + repeated + 1) * len(prompts), float(state["price"])
+            )
+        if hurried or left == 1:
+            checks = [(seen / len(prompts), gap) for seen, gap in frontier.checks(size)]
+            converged = left == 1 and (schedule.plateau or SEARCH_PLATEAU).reached(checks)
+            frontier.conclude(size, converged)
+            if hurried:
+                done += left - 1
+                repeated -= left - 1
+            elif schedule.plateau and not converged and len(checks) < _MOST_CHECKS:
+                done -= times * schedule.check_every
+                repeated += times * schedule.check_every
+        done += 1
+        state.update(done=torch.tensor(done), repeated=torch.tensor(repeated))
+        state.reached(done / total)
     return frontier
 
 

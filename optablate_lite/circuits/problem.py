@@ -36,13 +36,14 @@ class Evaluator:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._finals: Cache[Final] = Cache(FINAL_BYTES)
-        self._donors: Cache[Background] = Cache(DONOR_BYTES)
+        self._finals: Cache[Final] = Cache(network.engine.memory_scale * FINAL_BYTES)
+        self._donors: Cache[Background] = Cache(network.engine.memory_scale * DONOR_BYTES)
 
     def parts(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
         destinations, sources = self.network.graph.possible.shape
         row = 4 * self.network.engine.d_model * (sources + 2 * destinations)
-        size = max(1, RUN_BYTES // (row * max(len(prompt.tokens) for prompt in prompts)))
+        room = int(self.network.engine.memory_scale * RUN_BYTES)
+        size = max(1, room // (row * max(len(prompt.tokens) for prompt in prompts)))
         return (slice(start, start + size) for start in range(0, len(prompts), size))
 
     def full(self, prompts: Sequence[Prompt]) -> LogProbs:

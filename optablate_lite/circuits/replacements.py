@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from optablate_lite.ablation.constants import count_slots, sum_by_slot
-from optablate_lite.engine.batch import Batch, Tokens, batch_indices, pack
+from optablate_lite.engine.batch import Batch, Tokens, pack
 from optablate_lite.engine.components import all_components
 from optablate_lite.engine.forward import BlockState, Engine, Stream
 from optablate_lite.engine.weights import centred
@@ -75,7 +75,7 @@ def source_statistics(engine: Engine, prompts: Sequence[Tokens]) -> dict[str, Te
     """
     slots, size = count_slots("per_position", prompts), 1 + sum(widths(engine))
     sums = torch.zeros(2, slots, size, dtype=torch.float64, device=engine.device)
-    for chosen in batch_indices(prompts):
+    for chosen in engine.batches(prompts):
         batch = pack(tokens := [prompts[index] for index in chosen], engine.device)
         values = Background.of_donors(engine, tokens, batch).values()
         values = torch.cat([torch.ones_like(values[:, :1]), values], dim=1)  # the first column counts

@@ -45,7 +45,7 @@ class Optimizers(Sweep):
         rows = pd.concat(
             [
                 tables["gaps"].query("method == 'optimal'").assign(method="fast"),
-                self.gaps(losses, adam, "adam"),
+                self.gaps(losses, self.notes(adam, "adam", "adam")),
             ]
         )
         seconds = race.groupby(["component", "optimizer"], as_index=False).seconds.max()

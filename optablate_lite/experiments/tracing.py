@@ -49,7 +49,8 @@ def sharpness(lost: Floats, seed: int) -> pd.DataFrame:
 
     def measures(means: Floats) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):
-            aie = (1 - means[:, 1:] / means[:, :1]).clip(min=0)
+            corrupted = np.where(means[:, :1] > 0, means[:, :1], np.nan)  # else there is nothing to restore
+            aie = (1 - means[:, 1:] / corrupted).clip(min=0)
             found = [aie.max(1), aie[:, low : high + 1].mean(1), (aie**2).mean(1) / aie.mean(1) ** 2]
         return np.array([(gnt, oat, oat - gnt) for gnt, oat in found]).flatten()
 

@@ -20,7 +20,7 @@ def last_streams(
     for layer in range(engine.n_layers):
         stream = engine.block(layer, stream, batch, layer == engine.n_layers - 1, memory).post
     past, found = Past(memory, batch.grid, batch.real.sum(1)), []
-    size = max(1, 2 * MAX_TOKENS // max(map(len, queries)))
+    size = max(1, int(engine.memory_scale * 2 * MAX_TOKENS) // max(map(len, queries)))
     for part in (queries[start : start + size] for start in range(0, len(queries), size)):
         rows, tokens = _tree(past, part)
         stream, streams = engine.place(engine.weights.embed[tokens], rows.positions), []

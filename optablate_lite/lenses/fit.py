@@ -16,6 +16,7 @@ from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.fisher import probe
 from optablate_lite.optimize.loop import Schedule, descend
 from optablate_lite.optimize.steps import running_mean
+from optablate_lite.stats import clearly_lower
 
 Fit = dict[str, Tensor]  # the best `weights` on validation windows, and the `curve` of steps, KL and seconds
 Form = Callable[[Engine, Tensor, Stream], Stream]  # a lens as a function of its weights
@@ -64,7 +65,10 @@ class Fitter:
         return self._descend(affine, changed, layer, fit, state)
 
     def oca(self, layer: int, means: Tensor, later: Tensor, fit: LensFit, state: Checkpoint) -> Fit:
-        """Starts from the mean attention outputs, or from a `later` layer's vectors where it has them."""
+        """Starts from the mean attention outputs, or from a `later` layer's vectors where it has them.
+
+        The means are kept unless the fit is clearly better on the validation windows.
+        """
         lens = partial(without_attention, self.samples.engine)
         if not state:
             warm = torch.cat([means[layer : len(means) - len(later)], later])
@@ -73,16 +77,23 @@ class Fitter:
                 layer, fit, len(warm), lambda by, x: lens(state["start"][:, None] + by, x)
             )
             state.update(curvature.of_vectors(probes))
-        return self._descend(
+        found = self._descend(
             without_attention, lambda theta, x: lens(_weights(state, theta), x), layer, fit, state
         )
+        fitted, mean = (
+            self._kl(without_attention, layer, x).cpu() for x in (found["weights"], means[layer:])
+        )
+        return found if clearly_lower(fitted, mean) else found | {"weights": means[layer:].clone()}
 
     def _best(self, lens: Form, layer: int, starts: Sequence[Tensor]) -> dict[str, Tensor]:
         losses = torch.tensor([self._validate(lens, layer, start) for start in starts])
         return {"start": starts[int(losses.argmin())], "loss": losses.min()}
 
     def _validate(self, lens: Form, layer: int, weights: Tensor) -> float:
-        return float(self.validation.kl(partial(lens, self.engine, weights), layer).mean())
+        return float(self._kl(lens, layer, weights).mean())
+
+    def _kl(self, lens: Form, layer: int, weights: Tensor) -> Tensor:
+        return self.validation.kl(partial(lens, self.engine, weights), layer)
 
     @torch.enable_grad()
     def _probes(self, layer: int, fit: LensFit, places: int, nudged: Changed) -> tuple[Stream, Tensor]:

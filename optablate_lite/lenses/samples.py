@@ -26,7 +26,7 @@ def _recorded(
     engine: Engine, windows: Sequence[Tokens], positions: int
 ) -> Iterator[tuple[Recording, Tensor]]:
     """Runs, and their rows at the last so many positions."""
-    size = MAX_TOKENS // len(windows[0])
+    size = max(1, int(engine.memory_scale * MAX_TOKENS) // len(windows[0]))
     for start in range(0, len(windows), size):
         batch = pack(windows[start : start + size], engine.device)
         yield Recording(engine, batch), batch.grid[:, -positions:].flatten()
@@ -112,9 +112,10 @@ class TrainingSamples:
         if shard not in self._kept and shard not in self._latest:
             found = self._shard(shard)
             self._bytes += sum(each.nbytes for each in found)
-            if self._bytes <= CACHE_BYTES:
+            in_memory = self.engine.memory_scale * CACHE_BYTES
+            if self._bytes <= in_memory:
                 self._kept[shard] = found
-            elif self._bytes <= CACHE_BYTES + DISK_BYTES and self.engine.device.type == "cpu":
+            elif self._bytes <= in_memory + DISK_BYTES and self.engine.device.type == "cpu":
                 self._kept[shard] = _on_disk(found)
             else:
                 self._latest = {shard: found}

@@ -1,23 +1,47 @@
 """How much work a job does. A budget is data: every one of them runs the same code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 from optablate_lite.circuits.constants import ConstantFit, ConstantSteps
-from optablate_lite.circuits.gates import GateSchedule
+from optablate_lite.circuits.gates import SEARCH_PLATEAU, GateSchedule
 from optablate_lite.lenses.fit import LensFit
 from optablate_lite.optimize.loop import Schedule
+from optablate_lite.optimize.plateau import Plateau
+from optablate_lite.runs.limits import Budget
 from optablate_lite.tracing.oat import VectorFit
 
 Choice = TypeVar("Choice")
 
 
+# The rules by which `auto` stops. Under any budget, a fit is reported as converged if it meets its rule.
+COMPONENT_PLATEAU = Plateau(steps=20, gain=0.03)
+SET_PLATEAU = Plateau(steps=60, gain=0.03)  # with no fast start, the first steps are the least sure
+ADAM_PLATEAU = Plateau(steps=500, gain=0.02)
+CIRCUIT_PLATEAU = Plateau(steps=200, gain=0.04)
+FIRST_VECTOR_PLATEAU = Plateau(steps=150, gain=0.01)
+VECTOR_PLATEAU = Plateau(steps=30, gain=0.02)  # of the loss with nothing restored
+LENS_PLATEAUS = {"tuned": Plateau(steps=160, gain=0.015), "oca": Plateau(steps=40, gain=0.015)}
+
+
 @dataclass(frozen=True)
-class AblationBudget:
-    """Upper limits: a task with fewer prompts uses all that it has."""
+class JobBudget:
+    """Upper limits: a job with less data uses all that it has."""
 
     name: str
+    asked: Budget = field(default=Budget(), kw_only=True)  # the limits that the user changed
+
+    def with_steps(self, steps: int) -> Self:
+        """The same budget, with so many steps for each fit or search."""
+        return self
+
+    def with_test_prompts(self, count: int) -> Self:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class AblationBudget(JobBudget):
     mean_prompts: int
     validation_prompts: int
     test_prompts: int
@@ -26,9 +50,34 @@ class AblationBudget:
     min_gap: float  # in nats; where the mean costs less, the fast start is left as it is
     fast: Schedule
     adam: Schedule
+    stepwise: Schedule | None = None  # for sets and plain hooks; by default, as many steps as Adam's
+    # The start serves all components at once, so it pays to take this many samples for each, if that is more.
+    start_samples_each: int | None = None
+    all_own_test_prompts: bool | None = None  # `test_prompts` limits only a built-in task
+
+    def with_steps(self, steps: int) -> Self:
+        fast = self.fast.exactly(steps)
+        return replace(self, fast=fast, adam=self.adam.exactly(steps), stepwise=fast, min_gap=0.0)
+
+    def with_test_prompts(self, count: int) -> Self:
+        return replace(self, test_prompts=count)
 
 
 ABLATION = {
+    "auto": AblationBudget(
+        "auto",
+        mean_prompts=600,
+        validation_prompts=120,
+        test_prompts=420,
+        optimizer="fast",
+        start_samples=1200,
+        min_gap=0.0,
+        fast=Schedule(1000, check_every=20, averaged=True, plateau=COMPONENT_PLATEAU),
+        adam=Schedule(10_000, check_every=250, plateau=ADAM_PLATEAU),
+        stepwise=Schedule(2000, check_every=20, averaged=True, plateau=SET_PLATEAU),
+        start_samples_each=77,
+        all_own_test_prompts=True,
+    ),
     "quick": AblationBudget(
         "quick",
         mean_prompts=240,
@@ -66,8 +115,7 @@ ABLATION = {
 
 
 @dataclass(frozen=True)
-class CircuitBudget:
-    name: str
+class CircuitBudget(JobBudget):
     mean_prompts: int
     validation_prompts: int
     test_prompts: int
@@ -76,6 +124,15 @@ class CircuitBudget:
     acdc_prompts: int
     gates: Mapping[str, GateSchedule]  # of UGS and HCGS, by ablation
     constants: ConstantFit
+    all_own_test_prompts: bool | None = None  # `test_prompts` limits only a built-in task
+
+    def with_steps(self, steps: int) -> Self:
+        gates = {ablation: schedule.exactly(steps) for ablation, schedule in self.gates.items()}
+        constants = replace(self.constants, schedule=self.constants.schedule.exactly(steps))
+        return replace(self, gates=gates, constants=constants)
+
+    def with_test_prompts(self, count: int) -> Self:
+        return replace(self, test_prompts=count)
 
 
 _ALONGSIDE, _AFRESH = ConstantSteps("fast", 0.3), ConstantSteps("fast", 0.45)
@@ -115,6 +172,23 @@ def _authors_gates(
 
 
 CIRCUITS = {
+    "auto": CircuitBudget(
+        "auto",
+        mean_prompts=600,
+        validation_prompts=120,
+        test_prompts=420,
+        train_prompts=36_000,
+        attribution_prompts=480,
+        acdc_prompts=15,
+        gates={
+            ablation: replace(schedule, plateau=SEARCH_PLATEAU)
+            for ablation, schedule in _our_gates(400, optimal_steps=600, first_times=2).items()
+        },
+        constants=ConstantFit(
+            _AFRESH, Schedule(6000, check_every=100, averaged=True, plateau=CIRCUIT_PLATEAU)
+        ),
+        all_own_test_prompts=True,
+    ),
     "quick": CircuitBudget(
         "quick",
         mean_prompts=240,
@@ -158,8 +232,7 @@ CIRCUITS = {
 
 
 @dataclass(frozen=True)
-class TracingBudget:
-    name: str
+class TracingBudget(JobBudget):
     facts: int  # that the model knows
     validation_facts: int
     test_facts: int
@@ -167,8 +240,26 @@ class TracingBudget:
     start: VectorFit  # from the mean, with nothing restored
     vectors: VectorFit  # from the better of the two, for each window and for restoring nothing alike
 
+    def with_steps(self, steps: int) -> Self:
+        """The first vector keeps its own schedule, so that more steps go to every window alike."""
+        return replace(self, vectors=replace(self.vectors, schedule=self.vectors.schedule.exactly(steps)))
+
+    def with_test_prompts(self, count: int) -> Self:
+        return replace(self, test_facts=count)
+
 
 TRACING = {
+    "auto": TracingBudget(
+        "auto",
+        facts=2000,
+        validation_facts=160,
+        test_facts=200,
+        draws=5,
+        start=VectorFit(
+            Schedule(2000, check_every=50, averaged=True, plateau=FIRST_VECTOR_PLATEAU), 0.1, "scaled_adam"
+        ),
+        vectors=VectorFit(Schedule(600, check_every=30, averaged=True, plateau=VECTOR_PLATEAU), 0.012),
+    ),
     "quick": TracingBudget(
         "quick",
         facts=480,
@@ -200,8 +291,7 @@ TRACING = {
 
 
 @dataclass(frozen=True)
-class LensBudget:
-    name: str
+class LensBudget(JobBudget):
     train_windows: int  # steps go round so many
     positions: int  # the last so many of each window are samples
     batch: int
@@ -213,6 +303,13 @@ class LensBudget:
     directions: int  # of each intervention
     intervened_windows: int
 
+    def with_steps(self, steps: int) -> Self:
+        fits = {lens: replace(fit, schedule=fit.schedule.exactly(steps)) for lens, fit in self.fits.items()}
+        return replace(self, fits=fits)
+
+    def with_test_prompts(self, count: int) -> Self:
+        return replace(self, test_windows=count)
+
 
 def _lens_fits(oca: int, tuned: int, checks: int, samples: int) -> dict[str, LensFit]:
     """A step of the tuned lens is much the cheaper, so it takes more of them."""
@@ -222,7 +319,17 @@ def _lens_fits(oca: int, tuned: int, checks: int, samples: int) -> dict[str, Len
     }
 
 
+def _converging_lens_fits() -> dict[str, LensFit]:
+    fits = {}
+    for lens, fit in _lens_fits(1200, 9600, 1, 3072).items():
+        plateau = LENS_PLATEAUS[lens]
+        schedule = replace(fit.schedule, check_every=plateau.steps // 2, plateau=plateau)
+        fits[lens] = replace(fit, schedule=schedule)
+    return fits
+
+
 LENSES = {
+    "auto": LensBudget("auto", 12_800, 24, 384, 4096, 2048, 512, 1024, _converging_lens_fits(), 64, 64),
     "quick": LensBudget("quick", 384, 24, 256, 4096, 256, 128, 256, _lens_fits(32, 72, 2, 1024), 16, 16),
     "book": LensBudget("book", 12_800, 24, 384, 4096, 2048, 512, 1024, _lens_fits(120, 960, 6, 3072), 64, 64),
     "paper": LensBudget(
@@ -242,19 +349,47 @@ LENSES = {
 
 
 @dataclass(frozen=True)
-class ElicitBudget:
-    name: str
+class ElicitBudget(JobBudget):
     prefixes: int
     queries: int  # that share each
 
+    def with_test_prompts(self, count: int) -> Self:
+        """Intervals are over prefixes, so it is their queries that become fewer."""
+        prefixes = max(2, min(self.prefixes, count))
+        queries = max(1, min(self.queries, count // prefixes))
+        return replace(self, prefixes=max(2, count // queries), queries=queries)
+
 
 ELICITATION = {
+    "auto": ElicitBudget("auto", prefixes=20, queries=20),
     "quick": ElicitBudget("quick", prefixes=12, queries=10),
     "book": ElicitBudget("book", prefixes=20, queries=20),
     "paper": ElicitBudget("paper", prefixes=2000, queries=1),
 }
 
-Budget = AblationBudget | CircuitBudget | TracingBudget | LensBudget | ElicitBudget
+Chosen = TypeVar("Chosen", bound=JobBudget)
+
+
+def resolve(budget: str | Budget, known: Mapping[str, Chosen]) -> Chosen:
+    """One of a job's `known` budgets, with the limits that the user changed."""
+    if not isinstance(budget, str | Budget):
+        raise ValueError(f"A budget is a name ({', '.join(known)}) or a `Budget`, not {budget!r}.")
+    asked = Budget(budget) if isinstance(budget, str) else budget
+    chosen = replace(choose("budget", asked.base, known), asked=asked)
+    if asked.steps is not None:
+        chosen = chosen.with_steps(int(asked.steps))
+    if asked.test_prompts is not None:
+        chosen = chosen.with_test_prompts(int(asked.test_prompts))
+    return chosen
+
+
+def describe_budget(budget: JobBudget) -> dict[str, Any]:
+    """For the manifest. The memory limit is left out, so that a run can be resumed under another."""
+    described = asdict(budget)
+    del described["asked"]
+    if budget.asked.seconds is not None:
+        described["seconds"] = float(budget.asked.seconds)
+    return described
 
 
 def choose(kind: str, name: str, known: Mapping[str, Choice]) -> Choice:

@@ -2,6 +2,7 @@
 
 import json
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.files import atomically
 from optablate_lite.runs.provenance import git_commit
@@ -37,27 +39,56 @@ class Output:
     cost: Cost
 
     def save(self, path: Path) -> None:
-        tensors = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
+        cost = json.dumps(asdict(self.cost))
+        metadata = {"cost": cost, "checksum": _checksum(tensors)}
         with atomically(path) as partial:
             try:  # straight to the file: a checkpoint can be too large to hold twice
-                safetensors.torch.save_file(tensors, partial, {"cost": json.dumps(asdict(self.cost))})
+                safetensors.torch.save_file(tensors, partial, metadata)
             except safetensors.SafetensorError as error:
                 raise OSError(f"Cannot write {path}: {error}") from error
 
     @classmethod
-    def load(cls, path: Path, device: torch.device) -> Self:
-        with safetensors.safe_open(path, "pt", str(device)) as file:
-            names = file.keys()
-            # Copied out of the file, since the rounding of a product depends on its operands' alignment.
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-            return cls(tensors, Cost(**json.loads(file.metadata()["cost"])))
+    def load(cls, path: Path | None, device: torch.device) -> Self | None:
+        """What was saved at `path`, or None if that is absent or damaged and must be computed again."""
+        if path is None or not path.exists():
+            return None
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                names = file.keys()
+                # Copied out of the file, since the rounding of a product depends on its operands' alignment.
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+                metadata = file.metadata()
+            cost = Cost(**json.loads(metadata["cost"]))
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            return None
+        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+            return None
+        return cls({name: tensor.to(device) for name, tensor in tensors.items()}, cost)
+
+
+def _checksum(tensors: Tensors) -> str:
+    """The CRC-32 of the tensors' names, shapes and bytes, which is fast enough for gigabytes."""
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(repr((name, tensor.dtype, list(tensor.shape))).encode(), crc)
+        if tensor.numel():
+            crc = zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data, crc)
+    return str(crc)
+
+
+def run_unit(unit: Unit, seconds: float, state: Checkpoint) -> Tensors:
+    """Compute a unit, here or on a worker. If it can stop early, it does so after so many `seconds`."""
+    state.deadline = time.monotonic() + seconds
+    with default_torch_state():
+        return unit(state)
 
 
 class SavedCheckpoint(Checkpoint):
     """A checkpoint that times its unit, reports its progress and, given a path, is saved now and then."""
 
     def __init__(self, path: Path | None, device: torch.device, report: Callable[[float], None]) -> None:
-        saved = Output.load(path, device) if path and path.exists() else Output({}, Cost())
+        saved = Output.load(path, device) or Output({}, Cost())
         super().__init__(saved.tensors)
         self._path, self._report, self._before = path, report, saved.cost
         self._start = time.monotonic()

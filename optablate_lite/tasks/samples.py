@@ -2,11 +2,31 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
+from optablate_lite.engine.batch import Tokens
 from optablate_lite.tasks.generated import Generated
 from optablate_lite.tasks.task import Prompt, Task
 
 _HASHED = 30  # of each generated split; they fix its templates, words, tokeniser and seed
+STRAY_SHARE = 0.05
+
+
+def without_strays(task: Task) -> Task:
+    """The task, without the strays among its training and validation prompts.
+
+    A per-position constant has no more rows than its shortest prompt has tokens, so one very short prompt
+    would coarsen it for all the others. *Strays* are the shortest of the user's prompts, if those of their
+    length and below are no more than one in twenty. Strays among the test prompts are still scored.
+    """
+    if isinstance(task.train, Generated):
+        return task
+    listed = [*task.train, *task.validation, *(() if task.given_test else task.test)]
+    lengths = sorted(map(len, {prompt.tokens for prompt in listed}))
+    shortest = lengths[int(STRAY_SHARE * len(lengths))] if lengths else 0
+    train = [prompt for prompt in task.train if len(prompt.tokens) >= shortest]
+    validation = [prompt for prompt in task.validation if len(prompt.tokens) >= shortest]
+    return replace(task, train=train, validation=validation)
 
 
 def mean_prompts(task: Task, limit: int) -> Sequence[Prompt]:
@@ -14,8 +34,12 @@ def mean_prompts(task: Task, limit: int) -> Sequence[Prompt]:
     return [*task.train, *task.validation] if task.given_test else task.train[:limit]
 
 
-def scored_prompts(task: Task, limit: int) -> Sequence[Prompt]:
-    return task.test if task.given_test else task.test[:limit]
+def first_prompts(task: Task) -> list[Tokens]:
+    """The tokens of all the user's prompts and counterfactuals, or of a built-in task's first few."""
+    limit = _HASHED if isinstance(task.train, Generated) else None
+    prompts = [prompt for split in (task.train, task.validation, task.test) for prompt in split[:limit]]
+    counterfactuals = [prompt.counterfactual for prompt in prompts if prompt.counterfactual]
+    return [prompt.tokens for prompt in prompts] + counterfactuals
 
 
 def describe_task(task: Task) -> dict[str, str | int]:

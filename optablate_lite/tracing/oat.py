@@ -19,7 +19,7 @@ from optablate_lite.tracing.gnt import trace_grid
 from optablate_lite.tracing.restore import CleanFacts, Embeddings, Window, parts
 
 CACHE_BYTES = 1_500_000_000  # of clean runs of training facts; the rest are computed again
-_BATCH = 20
+BATCH = 20  # facts
 _RECENT = 700  # facts, whose gradients give the fast steps their curvature
 
 
@@ -68,7 +68,7 @@ class Trainer:
 
     def __init__(self, engine: Engine, train: Sequence[Fact], validation: Sequence[Fact]) -> None:
         self.engine, self._train, self._validation_facts = engine, train, validation
-        self._kept: Cache[list[CleanFacts]] = Cache(CACHE_BYTES)
+        self._kept: Cache[list[CleanFacts]] = Cache(engine.memory_scale * CACHE_BYTES)
 
     @cached_property
     def _validation(self) -> list[CleanFacts]:
@@ -107,7 +107,7 @@ class Trainer:
 
     def _batch(self, step: int) -> list[CleanFacts]:
         """All are of one size, as the fast steps need. So the last is filled up with the first facts."""
-        total, size = len(self._train), min(_BATCH, len(self._train))
+        total, size = len(self._train), min(BATCH, len(self._train))
         first = step % math.ceil(total / size) * size
         facts = [self._train[index % total] for index in range(first, first + size)]
         return self._kept.get(first, lambda: self._clean(facts))

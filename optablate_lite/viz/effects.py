@@ -4,7 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from optablate_lite.viz.figure import band, panels
+from optablate_lite.stats import unconverged
+from optablate_lite.viz.figure import band, mark_unconverged, panels
 from optablate_lite.viz.style import TRACERS
 
 SITES = {"attn": "Attention", "mlp": "MLP"}
@@ -24,6 +25,8 @@ def plot_effects(effects: pd.DataFrame) -> Figure:
         for method, curve in panel.groupby("method"):
             low, high = (curve.get(end, curve["aie"]) for end in ("low", "high"))
             band(ax, TRACERS[str(method)], curve["layer"], curve["aie"], low, high)
+        short = panel[unconverged(panel)]
+        mark_unconverged(ax, short["layer"], short["aie"])
         ax.set_title(f"{SITES[str(site)]}, {POSITIONS[str(position)]}", size=10)
         ax.set(ylim=(0, 1.05 * top or 1))
         ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -32,5 +35,6 @@ def plot_effects(effects: pd.DataFrame) -> Figure:
     bands = " (bands are 95% intervals)" * ("low" in effects)
     figure.supxlabel(f"Layer at the centre of a window of {effects['window'].iloc[0]}{bands}", size=10)
     figure.supylabel("Lost probability that returns (AIE)", size=10)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    entries = max((ax.get_legend_handles_labels() for ax in axes), key=lambda found: len(found[0]))
+    figure.legend(*entries, loc="outside upper center", ncols=3, frameon=False)
     return figure

@@ -4,6 +4,7 @@ from base64 import b64encode
 from html import escape
 from io import BytesIO
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -12,7 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from optablate_lite.stats import margin
-from optablate_lite.viz.style import GREY, PALE, Style
+from optablate_lite.viz.style import GREY, INK, PALE, Style
 
 WIDTH = 6.6  # inches: as wide as the book's column, and still legible on a phone
 
@@ -66,6 +67,14 @@ def band(
     ax.fill_between(layers, low, high, color=style.color, alpha=0.2, lw=0)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(True, axis="y")
+
+
+def mark_unconverged(ax: Axes, x: ArrayLike, y: ArrayLike) -> None:
+    """Draw a box round each of these points, with an entry for the legend if there are any."""
+    if np.size(x):
+        ax.scatter(
+            x, y, s=90, c="none", marker="s", edgecolors=INK, linewidths=0.8, zorder=4, label="Not converged"
+        )
 
 
 def captioned(figure: Figure, alt: str, caption: str) -> str:

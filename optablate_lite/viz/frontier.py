@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from optablate_lite.viz.figure import margins, panels, plain_ticks
+from optablate_lite.stats import unconverged
+from optablate_lite.viz.figure import margins, mark_unconverged, panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, SEARCHES, STYLES, in_order
 
 
@@ -20,7 +21,9 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None) -> 
     for _, curve in frontier.sort_values("edges").groupby(["search", "ablation", "seed"], dropna=False):
         look = _look(frontier, *curve[["search", "ablation"]].iloc[0])
         ax.errorbar(curve["edges"], curve["gap"], margins(curve), **look)
-    keys = _keys(frontier, "gap")
+    short = frontier[unconverged(frontier)]
+    mark_unconverged(ax, short["edges"], short["gap"])
+    keys = [*_keys(frontier, "gap"), *ax.get_legend_handles_labels()[0]]
     if paper is not None:
         for row in paper.to_dict("records"):
             look = _look(frontier, row["search"], row["ablation"])

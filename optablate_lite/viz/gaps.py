@@ -5,7 +5,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter
 
-from optablate_lite.viz.figure import WIDTH, label_rows, margins, panels, plain_ticks
+from optablate_lite.stats import unconverged
+from optablate_lite.viz.figure import WIDTH, label_rows, margins, mark_unconverged, panels, plain_ticks
 from optablate_lite.viz.style import GREY, INK, PALE, STYLES, in_order
 
 
@@ -24,6 +25,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
     table = by_method(gaps)
     table = table.loc[table.get("optimal", table.mean(axis=1)).abs().nlargest(top).index]
     errors = by_method(gaps.assign(margin=margins), "margin").loc[table.index]
+    short = by_method(gaps.assign(short=unconverged(gaps)), "short").loc[table.index].eq(True)
     figure, (ax,) = panels(1.2 + len(table) * (0.16 + 0.04 * table.shape[1]))
     for i, method in enumerate(table.columns):
         style = STYLES[method]
@@ -37,6 +39,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
             c=style.color,
             label=style.label,
         )
+        mark_unconverged(ax, table[method][short[method]], rows[short[method]])
     for row in range(0, len(table), 2):
         ax.axhspan(row - 0.5, row + 0.5, color=PALE, alpha=0.4, linewidth=0, zorder=0)
     sizes = table[table != 0].abs().stack().dropna().to_numpy()
@@ -50,7 +53,7 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
         ax.axvline(0, color=GREY, linewidth=0.8)
     label_rows(ax, [name if len(name) <= 36 else f"{name[:35]}…" for name in table.index])
     ax.set_xlabel(f"Loss gap ({unit}), with its 95% interval")
-    figure.legend(loc="outside upper center", ncols=6, frameon=False, columnspacing=1, handletextpad=0.2)
+    figure.legend(loc="outside upper center", ncols=7, frameon=False, columnspacing=0.6, handletextpad=0.2)
     return figure
 
 

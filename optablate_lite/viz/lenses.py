@@ -3,7 +3,8 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from optablate_lite.viz.figure import band, margins, panels, plain_ticks
+from optablate_lite.stats import unconverged
+from optablate_lite.viz.figure import band, margins, mark_unconverged, panels, plain_ticks
 from optablate_lite.viz.style import GREY, LENSES
 
 INTERVENTIONS = {
@@ -22,6 +23,8 @@ def plot_lenses(kl: pd.DataFrame, paper: pd.DataFrame | None = None) -> Figure:
     for lens, curve in kl.groupby("lens", sort=False):
         margin = margins(curve)
         band(ax, LENSES[str(lens)], curve["layer"], curve["kl"], curve["kl"] - margin, curve["kl"] + margin)
+    short = kl[unconverged(kl)]
+    mark_unconverged(ax, short["layer"], short["kl"])
     if paper is not None:
         colors = [LENSES[lens].color for lens in paper["lens"]]
         ax.scatter(paper["layer"], paper["kl"], 50, "none", edgecolors=colors, lw=0.8, zorder=3)

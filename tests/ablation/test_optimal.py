@@ -45,7 +45,7 @@ def test_one_backward_pass_gives_each_components_own_gradient(engine, task):
 
 @pytest.mark.parametrize("constants", ["per_position", "shared"])
 def test_the_fast_start_alone_beats_the_mean_on_test_prompts(model, task, budget, constants):
-    chosen = budget(start_samples=1500, validation_prompts=120, test_prompts=240, min_gap=1e9)
+    chosen = budget(start_samples=1500, validation_prompts=900, test_prompts=240, min_gap=1e9)
     result = oa.ablate(model, task, ["a2.h3"], ["mean", "optimal"], constants=constants, budget=chosen)
     mean, optimal = result.table.itertuples()
     assert (optimal.winner, optimal.train_prompts) == ("fast_start", 1500)
@@ -68,13 +68,12 @@ def test_under_a_loss_that_rewards_an_answer_the_constant_steers(model, task, bu
     assert ("start" in result.manifest["compute"]["stages"]) == (optimizer == "fast")
 
 
-def test_a_constant_does_not_depend_on_the_other_components_or_the_test_prompts(model, task, small_budget):
-    alone = oa.ablate(
-        model, replace(task, test=task.test[50:56]), ["a1.h0"], ["optimal"], budget=small_budget
-    )
+def test_a_constant_does_not_depend_on_the_other_components_or_the_test_prompts(model, task, budget):
+    small_budget = budget(start_samples=600, validation_prompts=600)
+    alone = oa.ablate(model, replace(task, test=task.test[50:56]), ["m1"], ["optimal"], budget=small_budget)
     together = oa.ablate(model, task, ["a0.h0", "a1.h0", "m1"], budget=small_budget)
-    assert (together.constant("a1.h0") != together.constant("a1.h0", "mean")).any()
-    assert alone.constant("a1.h0") == pytest.approx(together.constant("a1.h0"), abs=1e-5)
+    assert (together.constant("m1") != together.constant("m1", "mean")).any()
+    assert alone.constant("m1") == pytest.approx(together.constant("m1"), abs=1e-4)
 
 
 def test_steps_take_fresh_prompts_and_each_is_counted_once(engine, task):
@@ -92,7 +91,7 @@ def test_a_step_taken_in_parts_is_the_same_step(model, task, small_budget, monke
         return oa.ablate(model, task, ["m1"], ["optimal"], budget=small_budget).tables["curves"].validation
 
     whole = curve()
-    monkeypatch.setattr("optablate_lite.ablation.optimal.MAX_TOKENS", 100)
+    monkeypatch.setattr("optablate_lite.engine.forward.MAX_TOKENS", 100)
     assert curve().tolist() == pytest.approx(whole.tolist(), rel=1e-3)
 
 

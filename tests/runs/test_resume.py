@@ -135,3 +135,23 @@ def test_a_damaged_run_and_a_newer_format_are_refused(tmp_path):
     )
     with pytest.raises(ValueError, match="newer"):
         files.read_run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda content: content[:30], lambda content: content[:-1] + b"\x7f", lambda content: b""],
+    ids=["cut", "one byte changed", "empty"],
+)
+def test_a_damaged_unit_is_computed_again(tmp_path, monkeypatch, damage):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_run", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            squares(tmp_path, [])
+    unit = tmp_path / "units" / "square.2.safetensors"
+    unit.write_bytes(damage(unit.read_bytes()))
+    computed = []
+    assert squares(tmp_path, computed) == [0, 1, 4, 9]
+    assert computed == [2]
