@@ -28,7 +28,9 @@ lens = Typer(
 app.add_typer(lens, name="lens")
 
 TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi or greater_than.")]
-Prompts = Annotated[Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv or .jsonl.")]
+Prompts = Annotated[
+    Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv, .json or .jsonl.")
+]
 TestPrompts = Annotated[Path | None, Option(metavar="FILE", help="By default, a quarter of --prompts.")]
 ModelName = Annotated[str, Option("--model", metavar="NAME_OR_FOLDER", help="A Hugging Face model.")]
 BudgetName = Annotated[

@@ -22,7 +22,7 @@ from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.files import Manifest
 from optablate_lite.tasks.encoder import Encoder
-from optablate_lite.tasks.samples import describe_task, mean_prompts
+from optablate_lite.tasks.samples import describe_task, mean_prompts, without_strays
 from optablate_lite.tasks.task import Prompt, Task
 
 
@@ -84,7 +84,8 @@ class Binding:
 
     def _donor(self, task: Task, method: str) -> Callable[[Tokens], Tokens]:
         samples, tokenizer = self.manifest["samples"], task.encoder.tokenizer
-        pool = mean_prompts(task, samples["means"])
+        usual = without_strays(task) if "strays" in samples else task
+        pool = mean_prompts(usual, samples["means"])
         resample = RandomDonor([prompt.tokens for prompt in pool], self.manifest["seed"])
         listed = [*pool, *task.validation[: samples["validation"]], *task.test[: samples["test"]]]
         twins: Mapping[Tokens, Tokens | None] = {prompt.tokens: prompt.counterfactual for prompt in listed}

@@ -26,10 +26,8 @@ def load_run(folder: str | Path, model: Any = None, task: "Task | None" = None) 
     run, binding = read_run(Path(folder)), None
     if model is not None:
         from optablate_lite.api.binding import bind
-        from optablate_lite.engine.torch_state import default_torch_state
 
-        with default_torch_state():
-            binding = bind(run.manifest, model, task)
+        binding = bind(run.manifest, model, task)
     elif task is not None:
         raise ValueError("Give the model along with the task.")
     return result_of(run, binding)

@@ -134,7 +134,7 @@ def test_a_table_that_has_changed_is_refused_and_left_as_it_is(model, own, tmp_p
     assert table.read_bytes() == damaged
 
 
-def test_a_few_short_prompts_move_no_gap(model, texts, own, small_budget):
+def test_a_few_short_prompts_move_no_gap(model, texts, own, hooked_gaps):
     strays = ["Hello", "Mary", "Then the", "When John and", "A"]
     with_strays = oa.Task.from_prompts(model, [*texts[:95], *strays], test_prompts=texts[95:])
     results = [oa.ablate(model, task, "m0", "mean,resample") for task in (own, with_strays)]
@@ -142,6 +142,8 @@ def test_a_few_short_prompts_move_no_gap(model, texts, own, small_budget):
     assert results[1].manifest["samples"]["strays"] == 5
     usual, found = (result.table for result in results)
     assert (abs(found.gap - usual.gap) <= 2 * usual.stderr).all()
+    by_hooks = hooked_gaps(model, own.test[:3], results[1].hooks("m0", "resample"))
+    assert by_hooks == pytest.approx(results[1].losses("m0", "resample")[:3], rel=0.005)
 
 
 def test_short_prompts_that_are_more_than_one_in_twenty_are_kept(model, texts):
