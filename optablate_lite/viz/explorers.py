@@ -51,11 +51,16 @@ def explorer(name: str, title: str, height: int, **data: object) -> Frame:
     return Frame(title, height, body)
 
 
+def or_none(numbers: pd.DataFrame) -> list[list[float | None]]:
+    """The rows of `numbers`, unrounded, with None for each NaN: JSON has no NaN."""
+    return [[None if np.isnan(x) else x for x in row] for row in numbers.astype(float).to_numpy().tolist()]
+
+
 def head_explorer(gaps: pd.DataFrame, unit: str = "nats") -> Frame:
     """A layer × head map of `gaps`, in which each gap splits into deletion and spoofing."""
-    cells: dict[str, dict[str, list[float]]] = {}
-    for row in gaps.assign(margin=margins(gaps)).to_dict("records"):
-        cells.setdefault(row["component"], {})[row["method"]] = [row["gap"], row["margin"]]
+    cells: dict[str, dict[str, list[float]]] = {component: {} for component in gaps["component"]}
+    for row in gaps.assign(margin=margins(gaps)).dropna(subset="gap").to_dict("records"):
+        cells[row["component"]][row["method"]] = [row["gap"], row["margin"]]
     title = "Loss gaps by layer and head"
     return explorer("heads", title, 620, cells=cells, methods=in_order(gaps["method"]), unit=unit)
 

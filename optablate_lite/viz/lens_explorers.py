@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from optablate_lite.viz.explorers import Frame, explorer
+from optablate_lite.viz.explorers import Frame, explorer, or_none
 from optablate_lite.viz.lenses import INTERVENTIONS, METRICS
 from optablate_lite.viz.style import LENSES
 
@@ -20,7 +20,7 @@ def token_explorer(tokens: Sequence[str], guesses: pd.DataFrame) -> Frame:
     """
     cells: dict[str, dict[int, list[object]]] = {}
     for row in guesses.sort_values("position").to_dict("records"):
-        cell = [_rounded(row["kl"]), row["tokens"], list(map(_rounded, row["probabilities"]))]
+        cell = [row["kl"], row["tokens"], row["probabilities"]]
         cells.setdefault(row["lens"], {}).setdefault(row["layer"], []).append(cell)
     return explorer("tokens", "What each lens predicts", 680, tokens=list(tokens), cells=cells, looks=_LOOKS)
 
@@ -29,17 +29,18 @@ def response_explorer(responses: pd.DataFrame, faithfulness: pd.DataFrame) -> Fr
     """Each lens's shift against the model's, from a result's `responses()` and its faithfulness table."""
     panels: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in INTERVENTIONS.values()}
     keys = ["intervention", "layer", "lens"]
-    scores = dict(list(faithfulness.dropna().groupby(keys)))
+    scores = dict(list(faithfulness.groupby(keys)))
     for key, rows in responses.groupby(keys):
         kind, layer, lens = map(str, key)
-        dots = rows[["model_shift", "lens_shift"]].clip(lower=_LEAST).map(_rounded).to_numpy().tolist()
-        metrics = [
-            [METRICS[str(x.metric)], x.value, x.low, x.high] for x in scores[key].round(3).itertuples()
-        ]
+        shifts = rows[["model_shift", "lens_shift"]].dropna().clip(lower=_LEAST)
+        dots = shifts.map(_rounded).to_numpy().tolist()
+        estimates = or_none(scores[key][["value", "low", "high"]])
+        names = scores[key]["metric"].map(METRICS)
+        metrics = [[name, *estimate] for name, estimate in zip(names, estimates, strict=True)]
         panels[INTERVENTIONS[kind]].setdefault(layer, {})[lens] = {"dots": dots, "metrics": metrics}
     return explorer("responses", "The lenses' responses and the model's", 480, panels=panels, looks=_LOOKS)
 
 
 def _rounded(value: float) -> float:
-    """Which keeps the page small."""
+    """Three significant digits keep the page small. Only for a number that is drawn and never written."""
     return float(f"{value:.3g}")

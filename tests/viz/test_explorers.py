@@ -27,7 +27,7 @@ def test_token_explorer_lays_guesses_out_by_layer_and_position():
     ]
     guesses = pd.DataFrame(rows, columns=["lens", "layer", "position", "kl", "tokens", "probabilities"])
     cells = data_of(viz.token_explorer(["a", "</script>"], guesses))["cells"]
-    assert cells["oca"]["10"] == [[10, ["100"], [0.123]], [10.1, ["101"], [0.123]]]
+    assert cells["oca"]["10"] == [[10, ["100"], [0.12345]], [10.1, ["101"], [0.12345]]]
 
 
 def test_response_explorer_pairs_each_lenss_dots_with_its_metrics():

@@ -4,6 +4,7 @@ const PORTS = { q: ["query", "#8A5CD0"], k: ["key", "#B8860B"], v: ["value", "#1
 const [STEP, RISE, LEFT] = [26, 34, 44];
 const task = () => tasks[$("task").value];
 const point = () => task().points[$("point").value];
+let onShow = { search: null, edges: 0 };
 const swatch = (name, color) => el("span", { className: "port" }, el("i", { className: "swatch", style: `background: ${color}` }), name);
 
 // The input is at the bottom and the logits at the top. An MLP stands above its layer's heads, to their right.
@@ -114,7 +115,8 @@ function drawCurves() {
 }
 
 function showPoint() {
-  const { circuit, search, edges, gap, margin } = point();
+  onShow = point();
+  const { circuit, search, edges, gap, margin } = onShow;
   const nodes = [...new Set(edgesOf(circuit).flatMap(({ from, to }) => [from, to]))];
   const used = nodes.filter((node) => node.includes(".h"));
   const known = Object.keys(task().roles);
@@ -129,14 +131,21 @@ function showPoint() {
   drawCircuit();
 }
 
-// Without an index, it stays at the same place in the menu, so that ablations can be compared at one size.
+// The index of the point among `entries` that is most like the one on show: the same search if there is one, and the nearest size.
+function mostAlike(entries) {
+  const ofSearch = (name) => entries.filter(([, { search }]) => search === name);
+  const search = ofSearch(onShow.search).length ? onShow.search : entries[0][1].search;
+  const sizes = ofSearch(search).map(([, { edges }]) => edges);
+  return ofSearch(search)[nearest(sizes, onShow.edges)][0];
+}
+
+// Without an index, it keeps the search and the size, so that ablations can be compared.
 function showAblation(index) {
-  const rank = Math.max($("point").selectedIndex, 0);
   const order = Object.keys(searches);
   const own = [...task().points.entries()].filter(([, { ablation }]) => ablation === $("ablation").value);
   own.sort(([, a], [, b]) => order.indexOf(a.search) - order.indexOf(b.search));
   offer("point", own.map(([i, { search, edges }]) => [i, `${searches[search]}, ${edges} edges`]));
-  $("point").value = index ?? own[Math.min(rank, own.length - 1)][0];
+  $("point").value = index ?? mostAlike(own);
   showPoint();
 }
 

@@ -1,8 +1,9 @@
-// A panel has a choice for each menu, and lines of [layer, value, low, high]. Layer -1 marks a level.
+// A panel has a choice for each menu, and lines of [layer, value, low, high]. Layer -1 marks a level, and null a missing number.
 const { menus, panels, looks, quantity, axisName, shares } = DATA;
 const written = (value) => (shares ? `${(100 * value).toFixed(1)}%` : number(value));
 const color = (name) => inTheme(looks[name].color);
 let lines, layers;
+let chosen = 0; // the layer that is read
 
 // Each menu offers what goes with the choices before it.
 function choose() {
@@ -15,13 +16,25 @@ function choose() {
   const all = lines.flatMap(([, points]) => points.map(([layer]) => layer));
   layers = [...new Set(all)].filter((layer) => layer >= 0).sort((a, b) => a - b);
   $("layer").max = layers.length - 1;
+  $("layer").value = nearest(layers, chosen ?? 0);
   $("layer").disabled = layers.length < 2;
   draw();
 }
 
+// The stretches of neighbouring points that have a number in each of `columns`, so that nothing is drawn across a missing one.
+function stretches(points, ...columns) {
+  const found = [[]];
+  for (const point of points) {
+    if (columns.some((column) => point[column] === null)) found.push([]);
+    else found.at(-1).push(point);
+  }
+  return found.filter((stretch) => stretch.length);
+}
+
 function draw() {
-  const chosen = layers[$("layer").value];
-  const ends = lines.flatMap(([, points]) => points.flatMap(([, ...values]) => values));
+  chosen = layers[$("layer").value];
+  const known = lines.flatMap(([, points]) => points.flatMap(([, ...values]) => values)).filter((value) => value !== null);
+  const ends = known.length ? known : [0, 1];
   const [first, last] = [layers[0] - 0.3, layers.at(-1) + 0.3];
   const [x, across] = linear(first, last, 44, 396, 1);
   const [low, high] = [Math.min(...ends), Math.max(...ends)];
@@ -29,12 +42,16 @@ function draw() {
   const drawn = lines.flatMap(([name, points]) => {
     const level = points[0][0] < 0;
     const along = level ? [first, last].map((layer) => [layer, ...points[0].slice(1)]) : points;
-    const path = (column) => along.map((point) => `${x(point[0])},${y(point[column])}`);
+    const path = (stretch, column) => stretch.map((point) => `${x(point[0])},${y(point[column])}`);
     const [stroke, fill] = [`stroke: ${color(name)}`, `fill: ${color(name)}`];
+    const band = (stretch) => svg("polygon", { points: [...path(stretch, 2), ...path(stretch, 3).reverse()].join(" "), style: fill, opacity: 0.18 });
+    const line = (stretch) =>
+      svg("polyline", { points: path(stretch, 1).join(" "), fill: "none", style: stroke, "stroke-width": 2, "stroke-dasharray": level ? "5 4" : "" });
+    const dot = ([layer, value]) => svg("circle", { cx: x(layer), cy: y(value), r: layer === chosen ? 4.5 : 2.5, style: fill });
     return [
-      svg("polygon", { points: [...path(2), ...path(3).reverse()].join(" "), style: fill, opacity: 0.18 }),
-      svg("polyline", { points: path(1).join(" "), fill: "none", style: stroke, "stroke-width": 2, "stroke-dasharray": level ? "5 4" : "" }),
-      ...(level ? [] : points).map(([layer, value]) => svg("circle", { cx: x(layer), cy: y(value), r: layer === chosen ? 4.5 : 2.5, style: fill })),
+      ...stretches(along, 2, 3).map(band),
+      ...stretches(along, 1).map(line),
+      ...(level ? [] : stretches(points, 1).flat().map(dot)),
     ];
   });
   $("chart").ariaLabel = `${quantity} at each layer`;
@@ -48,16 +65,15 @@ function draw() {
     label(220, 266, layers.length ? axisName : "Nothing was measured here"),
   );
   $("chart").onclick = ({ offsetX }) => {
-    const away = layers.map((layer) => Math.abs(x(layer) - (400 * offsetX) / $("chart").clientWidth));
-    $("layer").value = away.indexOf(Math.min(...away));
+    $("layer").value = nearest(layers.map(x), (400 * offsetX) / $("chart").clientWidth);
     draw();
   };
 
   $("at").textContent = `Layer ${chosen ?? ""}`;
   $("readings").replaceChildren(
     ...lines.map(([name, points]) => {
-      const [, value, from, to] = points.find(([layer]) => layer === chosen || layer < 0) ?? [];
-      const reading = value === undefined ? ["not measured here"] : [el("b", {}, written(value)), ` (${written(from)} to ${written(to)})`];
+      const point = points.find(([layer]) => layer === chosen || layer < 0);
+      const reading = point ? estimate(point.slice(1), written) : ["not measured here"];
       return el("p", {}, el("i", { className: "swatch", style: `background: ${color(name)}` }), looks[name].label, el("br"), ...reading);
     }),
   );
@@ -65,5 +81,4 @@ function draw() {
 
 $("menus").append(...menus.map((name, i) => el("label", {}, `${name} `, el("select", { id: `menu${i}`, onchange: choose }))));
 $("layer").oninput = draw;
-$("layer").value = 0;
 choose();

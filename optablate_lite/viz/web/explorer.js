@@ -28,6 +28,19 @@ function drawScale(low, high) {
 
 const number = (x) => (x !== 0 && Math.abs(x) < 1e-4 ? x.toExponential(1) : `${Number(x.toPrecision(3))}`);
 
+// A value in bold, and its interval, each written by `write`. A missing number is null.
+function estimate([value, from, to], write) {
+  if (value === null) return ["no value"];
+  const interval = from === null || to === null ? "no interval" : `${write(from)} to ${write(to)}`;
+  return [el("b", {}, write(value)), ` (${interval})`];
+}
+
+// The index of the number that is closest to `target`.
+function nearest(numbers, target) {
+  const distances = numbers.map((each) => Math.abs(each - target));
+  return distances.indexOf(Math.min(...distances));
+}
+
 function svg(tag, attributes, ...children) {
   const element = document.createElementNS(document.querySelector("svg").namespaceURI, tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);

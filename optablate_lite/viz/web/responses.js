@@ -33,8 +33,8 @@ function draw() {
     ...Object.entries(lenses).map(([name, { metrics }]) => {
       const swatch = el("i", { className: "swatch", style: `background: ${inTheme(looks[name].color)}` });
       const lines = metrics.flatMap(([metric, ...values]) => {
-        const [value, from, to] = values.map((each) => each.toFixed(2));
-        return [el("br"), el("span", { className: "note" }, metric), el("br"), el("b", {}, value), ` (${from} to ${to})`];
+        const reading = estimate(values, (each) => each.toFixed(2));
+        return [el("br"), el("span", { className: "note" }, metric), el("br"), ...reading];
       });
       return el("p", {}, swatch, looks[name].label, ...lines);
     }),
