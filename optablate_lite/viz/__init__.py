@@ -6,7 +6,7 @@ A `gaps` table has the columns component, method, gap, stderr and n, for any com
 from optablate_lite.viz.curves import accuracy_explorer, effects_explorer, faithfulness_explorer, kl_explorer
 from optablate_lite.viz.effects import plot_effects
 from optablate_lite.viz.elicitation import plot_accuracy, plot_boosts
-from optablate_lite.viz.exercises import checking
+from optablate_lite.viz.exercises import checking, expect
 from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
 from optablate_lite.viz.figure import show
 from optablate_lite.viz.frontier import plot_frontier, plot_searches
@@ -24,6 +24,7 @@ __all__ = [
     "checking",
     "circuit_explorer",
     "effects_explorer",
+    "expect",
     "faithfulness_explorer",
     "figure_widget",
     "head_explorer",

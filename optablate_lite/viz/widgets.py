@@ -30,7 +30,7 @@ def prediction_table(predictions: pd.DataFrame, method: str) -> str:
 
 
 def prediction_widget(
-    predict: Callable[[str, str, str], pd.DataFrame],
+    predict: Callable[[str, str, str], tuple[pd.DataFrame, str]],
     prompt: str,
     n_layers: int,
     n_heads: int,
@@ -39,8 +39,9 @@ def prediction_widget(
 ) -> Any:
     """Controls for a prompt, a head (`component` at first) and a method, above the model's predictions.
 
-    `predict(prompt, component, method)` returns the columns token, full and ablated. When it raises a
-    ValueError, the reader sees the message; on the first call, any error is raised.
+    `predict(prompt, component, method)` returns a table with the columns token, full and ablated, and a
+    sentence that says what replaced the head's value. When it raises a ValueError, the reader sees the
+    message; on the first call, any error is raised.
     """
     import ipywidgets
 
@@ -51,9 +52,8 @@ def prediction_widget(
     method = ipywidgets.Dropdown(options=[(STYLES[m].label, m) for m in methods], description="Method")
 
     def table() -> str:
-        return prediction_table(
-            predict(text.value, f"a{layer.value}.h{head.value}", method.value), method.value
-        )
+        predictions, replacement = predict(text.value, f"a{layer.value}.h{head.value}", method.value)
+        return f"<p>{escape(replacement)}</p>{prediction_table(predictions, method.value)}"
 
     result = ipywidgets.HTML(table())
 
@@ -107,23 +107,29 @@ def knockout_widget(measure: Callable[[list[str]], tuple[int, float]], edges: Se
     result, out = ipywidgets.HTML(), set[str]()
     whole = measure(list(edges))
 
+    # The browser reports a choice by its place in the list, and perhaps only after a run has ended. So the
+    # list keeps its knocked-out edges, and the node, which changes the list, is locked during a run.
     def list_edges(_change: object = None) -> None:
-        listed.options = [edge for edge in edges if node.value in nodes[edge] and edge not in out]
+        listed.options = [edge for edge in edges if node.value in nodes[edge]]
 
     def report(size: int, gap: float) -> None:
-        names = escape(", ".join(edge for edge in edges if edge in out))
-        result.value = f"<p>The whole circuit: {whole[0]:,} edges, gap {whole[1]:.3g} nats.</p>" + bool(
-            out
-        ) * (
-            f"<p>Now: <b>{size:,} edges, gap {gap:.3g} nats</b>. Knocked out: {names}. "
-            f"{whole[0] - len(out) - size} more were left dangling.</p>"
-        )
-        list_edges()
+        html = f"<p>The whole circuit: {whole[0]:,} edges, gap {whole[1]:.3g} nats.</p>"
+        if out:
+            names = escape(", ".join(edge for edge in edges if edge in out))
+            html += (
+                f"<p>Now: <b>{size:,} edges, gap {gap:.3g} nats</b>. Knocked out: {names}. "
+                f"{whole[0] - len(out) - size} more were left dangling.</p>"
+            )
+        result.value = html
 
     def knock_out(_button: object) -> None:
         out.update(listed.value)
         result.value = "Running…"
-        report(*measure([edge for edge in edges if edge not in out]))
+        node.disabled = True
+        try:
+            report(*measure([edge for edge in edges if edge not in out]))
+        finally:
+            node.disabled = False
 
     def restore_all(_button: object) -> None:
         out.clear()
@@ -132,5 +138,6 @@ def knockout_widget(measure: Callable[[list[str]], tuple[int, float]], edges: Se
     node.observe(list_edges, names="value")
     knock.on_click(knock_out)
     restore.on_click(restore_all)
+    list_edges()
     report(*whole)
     return ipywidgets.VBox([node, listed, ipywidgets.HBox([knock, restore]), result])

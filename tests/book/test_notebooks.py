@@ -1,18 +1,18 @@
 """What can be checked about the chapters without running them."""
 
+import ast
+import inspect
 import os
 import re
-import runpy
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
 import nbformat
 import pytest
 
-from optablate_lite import viz
+import optablate_lite as oa
 
 ROOT = Path(__file__).parents[2]
 CHAPTERS = sorted((ROOT / "book").glob("*.ipynb"))
@@ -61,25 +61,24 @@ def test_a_chapter_has_three_whole_exercises(chapter):
         assert solution.source.startswith("<details>")
 
 
-@pytest.mark.parametrize(
-    ("checked", "solved", "error"),
-    [("two() == 2", 2, None), ("two() == 2", 3, AssertionError), ("True", 2, pytest.fail.Exception)],
-)
-def test_an_exercise_needs_a_right_solution_and_a_check_that_uses_it(checked, solved, error):
-    trial = runpy.run_path(ROOT / "scripts" / "exercises.py")["trial"]
-    code = trial(f"with viz.checking():\n    assert {checked}", f"```python\ntwo = lambda: {solved}\n```")
-    with pytest.raises(error) if error else nullcontext():
-        exec(code, {"two": Mock(side_effect=NotImplementedError)})
+def jobs_called(code):
+    """The calls in `code` of the package's functions that take a budget."""
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="oa"), attr=name)):
+                if "budget" in inspect.signature(getattr(oa, name)).parameters:
+                    yield node
 
 
-def test_a_check_tells_a_stub_from_a_right_answer_and_a_wrong_one(capsys):
-    with viz.checking():
-        raise NotImplementedError
-    with viz.checking():
-        pass
-    with pytest.raises(AssertionError), viz.checking():
-        raise AssertionError
-    assert [line[:8] for line in capsys.readouterr().out.splitlines()] == ["Not trie", "Correct."]
+@each_chapter
+def test_a_job_that_runs_names_its_budget_and_one_to_copy_keeps_the_default(chapter):
+    for cell in nbformat.read(chapter, as_version=4).cells:
+        is_code = cell.cell_type == "code"
+        runs = is_code or cell.source.startswith("<details>")
+        blocks = [cell.source] if is_code else re.findall(r"```python\n(.*?)```", cell.source, re.DOTALL)
+        for call in jobs_called("\n".join(blocks)):
+            names_budget = any(keyword.arg == "budget" for keyword in call.keywords)
+            assert names_budget == runs, ast.unparse(call)
 
 
 MYST_ONLY = re.compile(r"```+\{|^\s*:::|\{[\w:-]+\}`|^\(\S+\)=\s*$", re.MULTILINE)

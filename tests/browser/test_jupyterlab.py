@@ -13,6 +13,8 @@ import pytest
 from playwright.sync_api import expect
 
 CELL = """
+import time
+
 import optablate_lite as oa
 from optablate_lite import viz
 
@@ -20,10 +22,11 @@ model = oa.load_model({folder!r})
 task = oa.ioi(model)
 
 def measure(edges):
+    time.sleep(2)
     row = oa.score_circuit(model, task, edges, "zero", progress=False).table.iloc[0]
     return row.edges, row.gap
 
-viz.knockout_widget(measure, ["input->m0", "m0->logits", "input->logits"])
+viz.knockout_widget(measure, ["input->m0", "input->m1", "input->logits", "m0->logits", "m1->logits"])
 """
 
 
@@ -72,7 +75,9 @@ def test_knocking_out_an_edge_runs_the_model(visit, lab, model_folder, tmp_path)
         page.wait_for_timeout(3000)
         if re.search(r"[*\d]", cell.locator(".jp-InputPrompt").inner_text()):
             break
-    page.get_by_text("The whole circuit: 3 edges").wait_for()
-    page.locator(".jp-OutputArea select[multiple]").select_option(label="input->m0")
-    page.get_by_role("button", name="Knock out selected").click()
-    expect(page.get_by_text("Now: 1 edges")).to_contain_text("1 more were left dangling", timeout=180_000)
+    page.get_by_text("The whole circuit: 5 edges").wait_for()
+    for edge in ("input->m0", "input->m1"):  # the second is picked while the first runs
+        page.locator(".jp-OutputArea select[multiple]").select_option(label=edge)
+        page.get_by_role("button", name="Knock out selected").click()
+    expect(page.get_by_text("Now: 1 edges")).to_contain_text("2 more were left dangling", timeout=180_000)
+    expect(page.get_by_text("Knocked out: input->m0, input->m1.")).to_be_visible()

@@ -8,7 +8,8 @@ from optablate_lite.viz.figure import panels
 def predict(prompt, component, method):
     if prompt.startswith("<bad>"):
         raise ValueError(f"Cannot read {prompt}")
-    return pd.DataFrame({"token": [f"{prompt} {component} {method}"], "full": [0.75], "ablated": [0.125]})
+    table = pd.DataFrame({"token": [f"{prompt} {component} {method}"], "full": [0.75], "ablated": [0.125]})
+    return table, f"The twin of {prompt}"
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def test_tokens_and_refusals_are_shown_as_text(parts):
     assert "Cannot read &lt;bad&gt;" in result.value
     text.value = "<i>"
     assert "&lt;i&gt; a2.h1" in result.value
+    assert result.value.startswith("<p>The twin of &lt;i&gt;</p>")
 
 
 def test_an_error_on_the_first_call_fails_the_notebook():
@@ -57,3 +59,34 @@ def test_a_figure_is_drawn_again_from_the_boxes_and_a_refusal_is_text():
     subject.value = "<b>"
     button.click()
     assert result.value == '<p role="alert">&lt;b&gt; is missing</p>'
+
+
+def test_an_edge_that_is_picked_during_a_run_is_the_one_knocked_out_next():
+    edges = ["input->m0", "input->m1", "input->logits"]
+    measured = []
+
+    def measure(kept):
+        measured.append(kept)
+        return len(kept), 0.5
+
+    _, listed, buttons, _ = viz.knockout_widget(measure, edges).children
+    # The browser sends places in the list that it shows, and the kernel reads them after the first run.
+    for place in (0, 1):
+        listed.set_state({"index": [place]})
+        buttons.children[0].click()
+    assert measured[1:] == [["input->m1", "input->logits"], ["input->logits"]]
+
+
+def test_the_node_is_locked_during_a_run():
+    locked = []
+
+    def measure(kept):
+        if not kept:
+            locked.append(node.disabled)
+        return len(kept), 0.5
+
+    node, listed, buttons, _ = viz.knockout_widget(measure, ["input->logits"]).children
+    listed.value = listed.options
+    buttons.children[0].click()
+    assert locked == [True]
+    assert not node.disabled
