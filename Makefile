@@ -1,7 +1,8 @@
 # make book                 execute every chapter, and build the book in _build/html
-# make test                 lint, unit and integration tests, the book, then the book in a browser
+# make test                 lint, unit, integration and stand-in tests, the book, then the book in a browser
 # make unit                 test each layer by itself, on tiny random models
 # make integration          test whole jobs: the API, commands, faults, a cluster and real models
+# make stand-in             run the GPU's tests on a stand-in device, which needs no GPU
 # make chapter ONLY="01 03" execute the chapters whose names start so, and rebuild with the others as they were
 # make html                 rebuild without executing anything, after a change to a .md page or the theme
 # make bench                measure speed and memory
@@ -26,14 +27,14 @@ CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 INTEGRATION := $(addprefix tests/,test_real_models.py test_gpt2.py test_cuda.py test_cli.py runs api)
 
-.PHONY: book test lint unit integration browser chapter html bench colab-check install-check address picture format stage
+.PHONY: book test lint unit integration stand-in browser chapter html bench colab-check install-check address picture format stage
 .NOTPARALLEL:
 
 book: $(VENV)
 	rm -rf $(STAGE)
 	$(MAKE) chapter CHOSEN="$(CHAPTERS)"
 
-test: lint unit integration book browser
+test: lint unit integration stand-in book browser
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -46,6 +47,10 @@ unit: $(VENV)
 
 integration: $(VENV)
 	$(PYTEST) $(INTEGRATION)
+
+# The stand-in is a backend for the whole process, so these tests run apart from all others.
+stand-in: $(VENV)
+	$(PYTEST) -p stand_in_device tests/test_cuda.py
 
 browser: $(VENV)
 	command -v chromium || (apt-get update -qq && apt-get install -y -qq chromium) > /dev/null || true

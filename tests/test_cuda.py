@@ -1,4 +1,7 @@
-"""A GPU gives the processor's numbers. Without one, these tests are skipped."""
+"""A GPU gives the CPU's numbers.
+
+These tests use CUDA, and are skipped without it. `make stand-in` runs them on `stand_in_device.py` instead.
+"""
 
 import pytest
 import torch
@@ -7,13 +10,56 @@ from distributed import LocalCluster
 import optablate_lite as oa
 from optablate_lite.runs import units
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 COMPONENTS = ["a0.h1", "m1", "a2.h3"]
 
 
+@pytest.fixture(scope="module")
+def device(request):
+    if request.config.pluginmanager.hasplugin("stand_in_device"):
+        return request.getfixturevalue("stand_in")
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA, or `make stand-in`")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def searches_in_fp32():
+    """A CPU that has bf16 steers its searches in it, and would then take other steps than the GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        yield
+
+
 @pytest.fixture(scope="module", params=["gpt2", "gpt_neox", "llama"])
-def models(request, model_folder):
-    return [oa.load_model(model_folder(request.param), device) for device in ("cpu", "cuda")]
+def models(request, model_folder, device):
+    """One model on the CPU, and the same on the GPU."""
+    return [oa.load_model(model_folder(request.param), name) for name in ("cpu", device.type)]
+
+
+@pytest.fixture(scope="module")
+def cluster(device):
+    """One worker, in a process of its own."""
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
+    preload = [] if device.type == "cuda" else ["stand_in_device"]
+    with LocalCluster(n_workers=1, threads_per_worker=1, preload=preload, **options) as cluster:
+        yield cluster
+
+
+def test_the_device_refuses_what_is_in_the_wrong_place(device):
+    """Without these refusals, the other tests would show nothing on the stand-in."""
+    there, here = torch.ones(3, device=device), torch.ones(3)
+    for mistake in [
+        lambda: there + here,
+        lambda: there @ here,
+        lambda: torch.cat([there, here]),
+        lambda: here[there.long()],
+        lambda: there.index_select(0, here.long()),
+        lambda: torch.randn(3, device=device, generator=torch.Generator()),
+        lambda: there.numpy(),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=r"(?i)cpu"):
+            mistake()
+    assert (there[here.long()] * here.sum()).tolist() == [3, 3, 3]
 
 
 @pytest.mark.parametrize("optimizer", ["fast", "adam"])
@@ -66,31 +112,35 @@ def test_a_circuit_scores_the_same(models, small_budget, ablation):
 
 @pytest.mark.parametrize(
     ("search", "ablation"),
-    [("ugs", "optimal"), ("hcgs", "mean"), ("eap", "cf"), ("acdc", "cf"), ("random", "cf")],
+    [("ugs", "optimal"), ("hcgs", "mean"), ("eap", "cf"), ("eap_ig", "cf"), ("acdc", "cf"), ("random", "cf")],
 )
 def test_a_search_finds_the_same_circuit(models, small_budget, search, ablation):
+    size = 200 if search == "acdc" else 100  # ACDC tries one edge at a time, so it is stopped early
     cpu, gpu = (
-        set(oa.find_circuit(model, oa.ioi(model), ablation, 100, search=search, budget=small_budget).edges())
+        set(oa.find_circuit(model, oa.ioi(model), ablation, size, search=search, budget=small_budget).edges())
         for model in models
     )
     assert len(cpu & gpu) >= 0.9 * len(cpu | gpu) > 0
 
 
 def test_tracing_finds_the_same_effects(models, small_budget, facts_of):
-    cpu, gpu = (oa.trace(m, facts_of(models[0]), windows=1, budget=small_budget).table for m in models)
+    facts = facts_of(models[0], 20)
+    cpu, gpu = (oa.trace(model, facts, windows=1, budget=small_budget).table for model in models)
     assert gpu.p_restored.tolist() == pytest.approx(cpu.p_restored.tolist(), rel=1e-3)
     assert gpu.aie.tolist() == pytest.approx(cpu.aie.tolist(), abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
-def test_lenses_score_respond_and_classify_the_same(models, small_budget, documents):
+def test_lenses_score_respond_and_classify_the_same(models, device, small_budget, documents):
     fits = [oa.fit_lens(model, documents, budget=small_budget) for model in models]
     assert fits[1].table.kl.tolist() == pytest.approx(fits[0].table.kl.tolist(), rel=0.02)
-    assert fits[1].lens("resample")(torch.ones(2, 32), 1).is_cuda
+    assert fits[1].lens("resample")(torch.ones(2, 32), 1).device == device
     cpu, gpu = (
         oa.lens_faithfulness(m, documents, fits[0], layers=1, budget=small_budget).table for m in models
     )
-    assert gpu.value.tolist() == pytest.approx(cpu.value.tolist(), abs=0.01)
+    # These two use single singular vectors, whose signs and least members any change of rounding redraws.
+    stable = ~cpu.intervention.isin(["perturb_basis", "project_basis"])
+    assert gpu.value[stable].tolist() == pytest.approx(cpu.value[stable].tolist(), abs=0.01)
     examples = [(f"{word} {i}", word) for word in ("school", "store") for i in range(9)]
     cpu, gpu = (oa.elicit(model, examples, fits[0], budget=small_budget).table for model in models)
     assert gpu.accuracy.tolist() == pytest.approx(cpu.accuracy.tolist(), abs=0.04)
@@ -107,10 +157,14 @@ def test_sets_hook_points_and_saved_constants_score_the_same(models, small_budge
     assert gaps(models[1]) == pytest.approx(gaps(models[0]), rel=0.02)
 
 
-def test_workers_on_the_gpu_give_a_local_runs_gaps(models, small_budget):
+def test_an_exported_lens_scores_the_same(models, small_budget, documents, tmp_path):
+    oa.fit_lens(models[1], documents, "tuned", budget=small_budget).export_tuned_lens(tmp_path)
+    cpu, gpu = (oa.score_lens(m, documents[:3], tmp_path, budget=small_budget).table for m in models)
+    assert gpu.kl.tolist() == pytest.approx(cpu.kl.tolist(), rel=1e-3)
+
+
+def test_workers_on_the_gpu_give_a_local_runs_gaps(models, small_budget, cluster):
     gpu, task = models[1], oa.ioi(models[1])
-    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": None}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
-        there = oa.ablate(gpu, task, COMPONENTS, budget=small_budget, scheduler=cluster.scheduler_address)
+    there = oa.ablate(gpu, task, COMPONENTS, budget=small_budget, scheduler=cluster.scheduler_address)
     here = oa.ablate(gpu, task, COMPONENTS, budget=small_budget)
     assert there.table.gap.tolist() == pytest.approx(here.table.gap.tolist(), rel=1e-3)
