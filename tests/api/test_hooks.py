@@ -25,18 +25,16 @@ def neox(load):
 
 @pytest.fixture(scope="module")
 def folders(neox, task, small_budget, tmp_path_factory):
-    """Runs by the engine and by plain hooks, each with a manifest that gives BOS and one that does not."""
+    """Runs by the engine and by plain hooks, and a copy of each whose manifest does not give BOS."""
     root = tmp_path_factory.mktemp("runs")
     oa.ablate(neox, task, COMPONENTS, budget=small_budget, out=root / "engine")
     with warnings.catch_warnings(action="ignore"):
         oa.ablate(neox, task, POINTS, "mean,optimal", budget=small_budget, out=root / "plain")
     for name in ("engine", "plain"):
-        copy = shutil.copytree(root / name, root / f"{name}-without-bos")
-        manifest = json.loads((copy / "manifest.json").read_text())
-        manifest["model"]["bos"] = BOS
-        (root / name / "manifest.json").write_text(json.dumps(manifest))
-        del manifest["model"]["bos"]
-        (copy / "manifest.json").write_text(json.dumps(manifest))
+        path = shutil.copytree(root / name, root / f"{name}-without-bos") / "manifest.json"
+        manifest = json.loads(path.read_text())
+        assert manifest["model"].pop("bos") == BOS
+        path.write_text(json.dumps(manifest))
     return root
 
 
