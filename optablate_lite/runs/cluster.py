@@ -1,6 +1,7 @@
 """Units on a Dask cluster. Workers get the weights and each stage's inputs from the scheduler."""
 
 import io
+import logging
 import pickle
 import queue
 import threading
@@ -137,11 +138,27 @@ def connected(address: str, weights: Weights, model: Model, device: torch.device
             client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"No Dask scheduler answers at {address} ({error}).") from error
-    with client, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"}):
+    no_size_warning = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})
+    with _quiet_once_disconnected(client), client, no_size_warning:
         cluster = Cluster(client, weights, model, device)
         if not cluster.check_workers():
             warnings.warn(f"The scheduler at {address} has no workers yet. Waiting for one.", stacklevel=2)
         yield cluster
+
+
+@contextmanager
+def _quiet_once_disconnected(client: Client) -> Iterator[None]:
+    """Drop the tracebacks that Dask logs as it tries to reach a scheduler that has gone."""
+
+    def is_connected(record: logging.LogRecord) -> bool:
+        return bool(client.status == "running")
+
+    logger = logging.getLogger("distributed.client")
+    logger.addFilter(is_connected)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_connected)
 
 
 def _pickled(what: object, left_out: Mapping[int, str]) -> bytes:

@@ -1,9 +1,15 @@
-"""A cluster that cannot finish a job says why. Each is a real one, on loopback and in this process."""
+"""A cluster that cannot finish a job says why. Each is a real one, on loopback."""
 
 import itertools
+import json
+import logging
 import shutil
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -59,6 +65,30 @@ def test_a_cluster_that_goes_away_gives_one_message_and_the_job_resumes(ablate, 
             ablate(cluster, tmp_path)
     assert list(tmp_path.glob("units/means.*"))
     pd.testing.assert_frame_equal(ablate(out=tmp_path).table, ablate().table)
+
+
+@pytest.mark.filterwarnings("ignore:.*no workers yet")
+def test_a_killed_scheduler_leaves_no_traceback_in_the_log(ablate, tmp_path, monkeypatch, caplog):
+    def submit_and_kill(cluster, units, usual=remote.Cluster._submit):
+        futures = usual(cluster, units)
+        scheduler.kill()
+        return futures
+
+    monkeypatch.setattr(remote.Cluster, "_submit", submit_and_kill)
+    monkeypatch.setattr(remote, "_POLL_SECONDS", 10)
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+    details = tmp_path / "scheduler.json"
+    command = [sys.executable, "-m", "distributed.cli.dask_scheduler", "--scheduler-file", details]
+    command += ["--host", "127.0.0.1", "--port", "0", "--dashboard-address", "127.0.0.1:0"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as scheduler:
+        try:
+            while scheduler.poll() is None and not (details.exists() and details.read_text().endswith("}")):
+                time.sleep(0.1)
+            with pytest.raises(OSError, match="has closed"):
+                ablate(SimpleNamespace(scheduler_address=json.loads(details.read_text())["address"]))
+        finally:
+            scheduler.kill()
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_workers_without_room_for_the_weights_are_refused_before_any_file(ablate, tmp_path):
