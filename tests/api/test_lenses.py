@@ -30,19 +30,20 @@ def test_no_seed_tests_on_documents_that_another_trains_on(model, documents, sma
     assert split_documents(jobs[0].documents) == split_documents(jobs[1].documents)
 
 
-def test_learning_beats_each_lenss_untrained_form_where_validation_can_tell(
-    model, documents, small_budget, monkeypatch
-):
+def test_learning_beats_each_lenss_untrained_form_at_every_layer(model, documents, small_budget, monkeypatch):
     # A random model's positions have nothing in common, so the lenses learn at the one where they are scored.
-    budget = replace(budgets.LENSES[small_budget], positions=1, train_windows=2000, test_windows=500)
+    budget = replace(
+        budgets.LENSES[small_budget],
+        positions=1,
+        train_windows=4000,
+        validation_windows=1000,
+        test_windows=500,
+    )
     monkeypatch.setitem(budgets.LENSES, "last", budget)
     rng, words = np.random.default_rng(0), " ".join(documents).split()
-    result = oa.fit_lens(model, [" ".join(rng.choice(words, 400)) for _ in range(100)], budget="last")
+    result = oa.fit_lens(model, [" ".join(rng.choice(words, 400)) for _ in range(400)], budget="last")
     kl = result.table.pivot(index="layer", columns="lens", values="kl")
-    assert kl.oca[0] < kl["mean"][0]
-    assert (
-        kl.oca[1:] == kl["mean"][1:]
-    ).all()  # 30 validation windows cannot tell so small a gain from noise
+    assert (kl.oca < kl["mean"]).all()
     assert (kl["mean"] < kl["resample"]).all()
     assert (kl.tuned < kl.logit).all()
     curves = result.tables["curves"].groupby(["lens", "layer"]).validation
