@@ -53,6 +53,7 @@ def _as_array(value: Any) -> NDArray[np.float64]:
 
 
 def _written(numbers: NDArray[np.float64]) -> str:
-    """Four significant digits of each number, and only the ends of a long array."""
+    """One line, with four significant digits of each number, and only the ends of a long array."""
     formatter: Any = {"float_kind": "{:.4g}".format}
-    return np.array2string(numbers, separator=", ", threshold=_MOST_WRITTEN, edgeitems=2, formatter=formatter)
+    text = np.array2string(numbers, separator=", ", threshold=_MOST_WRITTEN, edgeitems=2, formatter=formatter)
+    return " ".join(text.split())
