@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from optablate_lite.viz.effects import POSITIONS, SITES
-from optablate_lite.viz.explorers import Frame, explorer
+from optablate_lite.viz.explorers import Frame, explorer, or_none
 from optablate_lite.viz.figure import margins
 from optablate_lite.viz.lenses import INTERVENTIONS, METRICS
 from optablate_lite.viz.style import DEMOS, INK, LENSES, TRACERS, Style
@@ -74,7 +74,7 @@ def _curves(
         {
             "choices": choices,
             "lines": {
-                name: curve[numbers].dropna().sort_values("layer").round(4).to_numpy().tolist()
+                name: or_none(curve[numbers].sort_values("layer"))
                 for name, curve in panel.groupby("line", sort=False)
             },
         }

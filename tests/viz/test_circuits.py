@@ -68,6 +68,6 @@ def test_the_widget_knocks_edges_out_and_restores_them():
     buttons.children[0].click()
     assert "2 edges, gap 0.5 nats" in result.value
     assert "a1.h0&lt;q&gt;" in result.value
-    assert listed.options == ()
+    assert listed.options == ("input->m0", "m0->a1.h0<q>")
     buttons.children[1].click()
     assert result.value == "<p>The whole circuit: 4 edges, gap 0.25 nats.</p>"

@@ -41,6 +41,13 @@ def test_response_explorer_pairs_each_lenss_dots_with_its_metrics():
     assert panel["tuned"]["dots"] == [[0.3, 1e-9]]
 
 
+def test_effects_explorer_carries_effects_unrounded_and_a_missing_one_as_missing():
+    panel = {"method": "oat", "site": "attn", "position": "last", "window": 5}
+    effects = {"layer": [0, 1], "aie": [0.123451, np.nan], "low": [0.1, np.nan], "high": [0.2, np.nan]}
+    (shown,) = data_of(viz.effects_explorer({"GPT-2": pd.DataFrame(panel | effects)}))["panels"]
+    assert shown["lines"]["oat"] == [[0, 0.123451, 0.1, 0.2], [1, None, None, None]]
+
+
 def test_a_prompt_cannot_close_the_script():
     def frame(prompt):
         return viz.toy_explorer([prompt], "ab", [[1, 2]], np.eye(2), [0, 0], [[0, 0]], {"zero": np.zeros(2)})
