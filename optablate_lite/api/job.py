@@ -17,6 +17,7 @@ from optablate_lite.ablation.methods import RandomDonor
 from optablate_lite.api.report import REPORT, write_report
 from optablate_lite.engine.batch import Tokens, spread_by_length
 from optablate_lite.engine.clean import AnyEngine
+from optablate_lite.engine.cores import sharing_cores
 from optablate_lite.engine.forward import Engine
 from optablate_lite.engine.memory import Footprint, memory_scale
 from optablate_lite.engine.models import CHECKED_PROMPTS, describe, predictions, require_usable
@@ -81,7 +82,7 @@ class Job(ABC, Generic[Runs]):
         deadline = time.monotonic() + (self.asked.seconds or math.inf)
         timetable = Timetable(self.forecast(), operations_per_second(device), deadline)
         settings = self.settings | {"command": f"optablate {command} --out DIR"}
-        with self._elsewhere(scheduler) as elsewhere:
+        with self._elsewhere(scheduler) as elsewhere, sharing_cores():
             run = run_job(settings, self.work, out, device, progress, elsewhere, timetable)
         if out is not None and not Path(out, REPORT).exists():
             write_report(run, Path(out))
