@@ -24,8 +24,8 @@ def _convergence(table: pd.DataFrame) -> str:
     if not (short := unconverged(table).sum()):
         return f"All {fitted} fitted result(s) converged."
     return (
-        f"{short} of {fitted} fitted result(s) had not converged when the budget ran out (marked *), and may "
-        "change with more steps. Use the budget auto with no time limit, or ask for more steps."
+        f"{short} of {fitted} fitted result(s) had not converged when the budget ran out (marked *).\n"
+        "They may change with more steps. Use the budget auto with no time limit, or ask for more steps."
     )
 
 

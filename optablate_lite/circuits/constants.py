@@ -18,6 +18,7 @@ from optablate_lite.stats import clearly_lower
 Start = TypeVar("Start", Tensor, Replacement)
 _ASTRAY = 10  # times the spread; a good circuit's constants move by less than 2
 _CALMER = 0.2
+_FADED = 0.05  # of the full rate
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class ConstantFit:
     schedule: Schedule
     prompts: int = 15
     fading: bool = False  # the rate falls in a straight line to zero
+    # For a fit of unknown length: the rate falls over so many steps, and then stays low.
+    fade_steps: int | None = None
+
+    def share(self, step: int) -> float:
+        """The share of the full rate that this step takes."""
+        if self.fade_steps is not None:
+            return max(_FADED, 1 - (step - 1) / self.fade_steps)
+        return 1 - self.fading * (step - 1) / self.schedule.steps
 
 
 def with_shift(start: Start, shift: Vector) -> Start:
@@ -89,8 +98,7 @@ def fit_constants(
         return float(gaps(shift).mean())
 
     def rule(gradient: Tensor, step: int, memory: dict[str, Tensor]) -> Vector:
-        share = 1 - fit.fading * (step - 1) / fit.schedule.steps
-        return fit.steps.step(memory["point"], spread, gradient, step, memory, share)
+        return fit.steps.step(memory["point"], spread, gradient, step, memory, fit.share(step))
 
     start = torch.zeros_like(spread)
     at_start = gaps(start)

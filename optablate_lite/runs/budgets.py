@@ -19,7 +19,7 @@ Choice = TypeVar("Choice")
 COMPONENT_PLATEAU = Plateau(steps=20, gain=0.03)
 SET_PLATEAU = Plateau(steps=60, gain=0.03)  # with no fast start, the first steps are the least sure
 ADAM_PLATEAU = Plateau(steps=500, gain=0.02)
-CIRCUIT_PLATEAU = Plateau(steps=200, gain=0.04)
+CIRCUIT_PLATEAU = Plateau(steps=300, gain=0.05)
 FIRST_VECTOR_PLATEAU = Plateau(steps=150, gain=0.01)
 VECTOR_PLATEAU = Plateau(steps=30, gain=0.02)  # of the loss with nothing restored
 LENS_PLATEAUS = {"tuned": Plateau(steps=160, gain=0.015), "oca": Plateau(steps=40, gain=0.015)}
@@ -128,7 +128,7 @@ class CircuitBudget(JobBudget):
 
     def with_steps(self, steps: int) -> Self:
         gates = {ablation: schedule.exactly(steps) for ablation, schedule in self.gates.items()}
-        constants = replace(self.constants, schedule=self.constants.schedule.exactly(steps))
+        constants = replace(self.constants, schedule=self.constants.schedule.exactly(steps), fade_steps=None)
         return replace(self, gates=gates, constants=constants)
 
     def with_test_prompts(self, count: int) -> Self:
@@ -185,7 +185,7 @@ CIRCUITS = {
             for ablation, schedule in _our_gates(400, optimal_steps=600, first_times=2).items()
         },
         constants=ConstantFit(
-            _AFRESH, Schedule(6000, check_every=100, averaged=True, plateau=CIRCUIT_PLATEAU)
+            _AFRESH, Schedule(6000, check_every=100, plateau=CIRCUIT_PLATEAU), fading=True, fade_steps=900
         ),
         all_own_test_prompts=True,
     ),
