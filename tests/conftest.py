@@ -25,7 +25,7 @@ def tiny_tokenizer():
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
-    from optablate_lite.tasks.ioi import WORDS
+    from optablate_lite.data.ioi import WORDS
 
     texts = [
         *WORDS["templates"],
@@ -191,7 +191,7 @@ def facts_of():
     """Facts that a random model knows: the answer is whatever it predicts, where that is a word."""
     import itertools
 
-    from optablate_lite.tasks.ioi import WORDS
+    from optablate_lite.data.ioi import WORDS
 
     templates = [
         "{} went to the",

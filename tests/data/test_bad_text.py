@@ -5,13 +5,12 @@ import copy
 import pytest
 
 import optablate_lite as oa
-from optablate_lite.formats.documents import read_documents
-from optablate_lite.formats.examples import read_examples
-from optablate_lite.formats.facts import read_facts
-from optablate_lite.formats.prompts import read_prompts
-from optablate_lite.tasks.encoder import MARGIN, PIECE
-from optablate_lite.tasks.facts import encode_facts
-from optablate_lite.tasks.few_shot import draw_groups
+from optablate_lite.data.documents import read_documents
+from optablate_lite.data.encoder import MARGIN, PIECE
+from optablate_lite.data.examples import read_examples
+from optablate_lite.data.facts import encode_facts, read_facts
+from optablate_lite.data.few_shot import draw_groups
+from optablate_lite.data.inputs import read_prompts
 
 EXAMPLES = [("a", "store"), ("b", "store"), ("c", "school"), ("d", "school")]
 

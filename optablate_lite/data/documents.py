@@ -5,10 +5,13 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.records import read_records
+from optablate_lite.data.task import MIN_PROMPTS, stable_hash
+from optablate_lite.data.text import hub_table, require_text
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.tasks.encoder import Encoder
-from optablate_lite.tasks.task import MIN_PROMPTS, stable_hash
 
 WINDOW = 24  # tokens after BOS
 SHARES = {"test": 0.2, "validation": 0.1}
@@ -80,3 +83,27 @@ def describe_text(documents: Sequence[Document]) -> dict[str, str]:
     sampling = f"windows of {WINDOW} tokens, taken from the documents in turn; split by document"
     digest = hashlib.sha256(repr(documents).encode()).hexdigest()
     return {"name": "text", "source": "the user's text", "sampling": sampling, "sha256": digest}
+
+
+SOURCE = (
+    "Elriggs/openwebtext-100k"  # on the Hugging Face hub: a sample of OpenWebText (Gokaslan and Cohen 2019)
+)
+
+Text = str | Path | Iterable[str]
+
+
+def read_documents(text: Text) -> list[str]:
+    """Return the documents of a file or a list."""
+    if isinstance(text, str | Path):
+        return [record.fields["text"] for record in read_records(text, ["text"])]
+    documents = list(text)
+    for row, document in enumerate(documents, 1):
+        require_text(document, f"text, row {row}")
+    return documents
+
+
+def web_text(data_dir: Path | None) -> list[str]:
+    """From the hub or, given `data_dir`, from its `text/webtext.jsonl`."""
+    if data_dir is not None:
+        return read_documents(data_dir / "text" / "webtext.jsonl")
+    return list(hub_table(SOURCE)["text"])

@@ -1,7 +1,7 @@
 import pytest
 
+from optablate_lite.data.examples import SETS, public_examples
 from optablate_lite.experiments.reproduce import STORED
-from optablate_lite.formats.examples import SETS, public_examples
 from optablate_lite.runs.files import read_manifest
 
 

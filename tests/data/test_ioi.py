@@ -1,5 +1,5 @@
 import optablate_lite as oa
-from optablate_lite.tasks.ioi import WORDS
+from optablate_lite.data.ioi import WORDS
 
 
 def test_the_answer_is_named_once_and_the_subject_twice_in_both_orders(task):

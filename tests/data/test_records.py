@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from optablate_lite.formats import records
-from optablate_lite.formats.records import Record, read_records
-from optablate_lite.formats.text import MAX_BYTES
+from optablate_lite.data import records
+from optablate_lite.data.records import Record, read_records
+from optablate_lite.data.text import MAX_BYTES
 
 
 @pytest.fixture

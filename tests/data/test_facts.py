@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from optablate_lite.tasks.facts import encode_facts, find_subject, split_facts
+from optablate_lite.data.facts import encode_facts, find_subject, split_facts
 
 APART = unicodedata.normalize("NFD", "José")
 

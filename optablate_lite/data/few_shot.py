@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.task import stable_hash
+from optablate_lite.data.text import quote
 from optablate_lite.engine.batch import Tokens
-from optablate_lite.tasks.checks import quote
-from optablate_lite.tasks.encoder import Encoder
-from optablate_lite.tasks.task import stable_hash
 
 DEMONSTRATIONS = 9
 CONDITIONS = ("correct", "permuted")

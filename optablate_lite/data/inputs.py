@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from optablate_lite.arguments import choose
+from optablate_lite.data.greater_than import greater_than
+from optablate_lite.data.ioi import ioi
+from optablate_lite.data.records import read_records
+from optablate_lite.data.task import Row, Task
+from optablate_lite.data.text import require_short_text
 from optablate_lite.engine.models import load_model
 from optablate_lite.engine.weights import Model
-from optablate_lite.formats.prompts import read_prompts
-from optablate_lite.runs.budgets import choose
-from optablate_lite.tasks.greater_than import greater_than
-from optablate_lite.tasks.ioi import ioi
-from optablate_lite.tasks.task import Task
 
 TASKS = {"ioi": ioi, "greater_than": greater_than}
 
@@ -39,3 +40,12 @@ def load_inputs(
     if not split:
         rows, test_rows = [], rows
     return loaded, Task._from_rows(loaded, prompts.name, rows, test_rows, seed)
+
+
+def read_prompts(path: str | Path) -> list[Row]:
+    """Return each row's place in the file, its prompt, and its counterfactual if it has one."""
+    records = read_records(path, ["prompt"], ["counterfactual"])
+    for record in records:
+        for column, text in record.fields.items():
+            require_short_text(text, f"{record.where}: the {column}")
+    return [(each.where, each.fields["prompt"], each.fields.get("counterfactual")) for each in records]

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from optablate_lite.formats.columns import Columns, Pairs, tidy_name
-from optablate_lite.formats.json_values import JsonObject, json_values
-from optablate_lite.formats.tables import HEADER_CHARACTERS, SEPARATORS, table_rows
-from optablate_lite.formats.text import read_text
+from optablate_lite.data.tables import HEADER_CHARACTERS, SEPARATORS, Columns, Pairs, table_rows, tidy_name
+from optablate_lite.data.text import JsonObject, json_values, read_text
 
 MAX_ROWS = 1_000_000
 ENDINGS = (".txt", ".csv", ".tsv", ".json", ".jsonl")

@@ -5,17 +5,17 @@ import operator
 import random
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.text import quote
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.weights import Model
-from optablate_lite.tasks.checks import quote
-from optablate_lite.tasks.encoder import Encoder
 
 MIN_PROMPTS = 5
 TEST_SHARE = 0.25
@@ -160,3 +160,71 @@ def _hold_out(prompts: list[Prompt], count: int) -> tuple[list[Prompt], list[Pro
     """The rest, and every copy of the first `count` distinct prompts."""
     held = set(list(dict.fromkeys(prompt.tokens for prompt in prompts))[:count])
     return [p for p in prompts if p.tokens not in held], [p for p in prompts if p.tokens in held]
+
+
+_HASHED = 30  # of each generated split; they fix its templates, words, tokeniser and seed
+STRAY_SHARE = 0.05
+
+
+def without_strays(task: Task) -> Task:
+    """The task, without the strays among its training and validation prompts.
+
+    A per-position constant has no more rows than its shortest prompt has tokens, so one very short prompt
+    would coarsen it for all the others. *Strays* are the shortest of the user's prompts, if those of their
+    length and below are no more than one in twenty. Strays among the test prompts are still scored.
+    """
+    if not isinstance(task.train, list):
+        return task
+    listed = [*task.train, *task.validation, *(() if task.given_test else task.test)]
+    lengths = sorted(map(len, {prompt.tokens for prompt in listed}))
+    shortest = lengths[int(STRAY_SHARE * len(lengths))] if lengths else 0
+    train = [prompt for prompt in task.train if len(prompt.tokens) >= shortest]
+    validation = [prompt for prompt in task.validation if len(prompt.tokens) >= shortest]
+    return replace(task, train=train, validation=validation)
+
+
+def mean_prompts(task: Task, limit: int) -> Sequence[Prompt]:
+    """The prompts that means are taken over, and that resampling draws from."""
+    return [*task.train, *task.validation] if task.given_test else task.train[:limit]
+
+
+def first_prompts(task: Task) -> list[Tokens]:
+    """The tokens of all the user's prompts and counterfactuals, or of a built-in task's first few."""
+    limit = _HASHED if not isinstance(task.train, list) else None
+    prompts = [prompt for split in (task.train, task.validation, task.test) for prompt in split[:limit]]
+    counterfactuals = [prompt.counterfactual for prompt in prompts if prompt.counterfactual]
+    return [prompt.tokens for prompt in prompts] + counterfactuals
+
+
+def describe_task(task: Task) -> dict[str, str | int]:
+    """Its source, how it was split, and a hash of its tokens. No text."""
+    digest, generated = hashlib.sha256(), not isinstance(task.train, list)
+    for split in (task.train, task.validation, task.test):
+        prompts = split[:_HASHED] if generated else split
+        digest.update(repr([(prompt.tokens, prompt.counterfactual) for prompt in prompts]).encode())
+    if generated:
+        source, sampling = (
+            "the package's templates",
+            "drawn at random; a text's hash fixes its split",
+        )
+    elif task.given_test:
+        source, sampling = "the user's prompts", "test prompts given; a fifth of the others for validation"
+    else:
+        source, sampling = "the user's prompts", "a quarter for testing; a fifth of the others for validation"
+    return {
+        "name": task.name,
+        "source": source,
+        "sampling": sampling,
+        "seed": task.seed,
+        "sha256": digest.hexdigest(),
+    }
+
+
+def task_from_records(
+    model: Model, source: str, records: list[Row], test_records: list[Row] | None, seed: int
+) -> Task:
+    return Task._from_rows(model, source, records, test_records, seed)
+
+
+def task_to_score(model: Model, prompts: Iterable[str]) -> Task:
+    return Task._to_score(model, prompts)

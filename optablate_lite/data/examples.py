@@ -10,15 +10,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from optablate_lite.formats.download import hub_table
-from optablate_lite.formats.json_values import json_values
-from optablate_lite.formats.records import read_records
-from optablate_lite.formats.text import read_text
-from optablate_lite.tasks.checks import quote, require_short_text, require_text
-from optablate_lite.tasks.few_shot import Examples
+from optablate_lite.data.few_shot import Examples
+from optablate_lite.data.records import read_records
+from optablate_lite.data.text import (
+    hub_table,
+    json_values,
+    quote,
+    read_text,
+    require_short_text,
+    require_text,
+)
 
 # Each one's `source` on the hub, its `fields` with their captions, its `label` column and its wording.
-SETS = json.loads(files("optablate_lite.tasks").joinpath("few_shot.json").read_text(encoding="utf-8"))
+SETS = json.loads(files("optablate_lite.data").joinpath("few_shot.json").read_text(encoding="utf-8"))
 # This set's makers ask for permission, so the stored run is without it, and it is never downloaded.
 _BY_PERMISSION = "tweet_eval_hate"
 _ROWS = 2000  # of each set

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from optablate_lite.formats.examples import read_examples
-from optablate_lite.tasks.few_shot import draw_groups, label_tokens
+from optablate_lite.data.examples import read_examples
+from optablate_lite.data.few_shot import draw_groups, label_tokens
 
 WORDS = ["school", "store", "Tom"]
 ROWS = [(f"{word} {i}", word) for word in WORDS for i in range(4)]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import overload
 
-from optablate_lite.tasks.encoder import Encoder
-from optablate_lite.tasks.task import Prompt, Task, stable_hash
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.task import Prompt, Task, stable_hash
 
 # Of every ten possible texts, eight are for training, one for validation and one for testing.
 _SPLITS = ("train",) * 8 + ("validation", "test")

@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from optablate_lite.formats import facts
+from optablate_lite.data import facts
 
 ROME = ("Rome is in", "Rome", "Italy")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from optablate_lite.tasks.encoder import MARGIN, PIECE
-from optablate_lite.tasks.text import encode_documents, in_turn, split_documents
+from optablate_lite.data.documents import encode_documents, in_turn, split_documents
+from optablate_lite.data.encoder import MARGIN, PIECE
 
 
 def test_windows_tile_a_document_after_exactly_one_bos(task, documents):

@@ -5,12 +5,12 @@ import random
 from functools import partial
 from importlib.resources import files
 
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.generated import Drawn, generated_task
+from optablate_lite.data.task import Prompt, Task
 from optablate_lite.engine.weights import Model
-from optablate_lite.tasks.encoder import Encoder
-from optablate_lite.tasks.generated import Drawn, generated_task
-from optablate_lite.tasks.task import Prompt, Task
 
-WORDS = json.loads(files("optablate_lite.tasks").joinpath("greater_than.json").read_text(encoding="utf-8"))
+WORDS = json.loads(files("optablate_lite.data").joinpath("greater_than.json").read_text(encoding="utf-8"))
 _MIN_YEARS, _MIN_NOUNS = 100, 20
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from optablate_lite.tasks.spacing import needs_space
+from optablate_lite.data.encoder import needs_space
 
 
 @pytest.mark.parametrize(
