@@ -1,4 +1,8 @@
-"""A model's tokeniser, as every job uses it: for prompts, for their answers, and for long documents."""
+"""A model's tokeniser, as every job uses it: for prompts, for their answers, and for long documents.
+
+An answer's tokens depend on whether a space comes before it, so the rules for where ordinary writing has a
+space are here too.
+"""
 
 import itertools
 import re
@@ -10,25 +14,28 @@ from optablate_lite.data.text import quote, require_short_text
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.weights import Model, context
 
-# A tokeniser takes some 200 bytes for each character, so it is given a long text in pieces.
-PIECE = 50_000  # characters
-MARGIN = 1_000  # characters on each side of a piece
+# A tokeniser takes some 200 bytes for each character, so it is given a long text in chunks.
+CHUNK = 50_000  # characters
+MARGIN = 1_000  # characters on each side of a chunk
 
 Span = tuple[int, int]  # where some characters start and stop in a text
 
 
 @dataclass(frozen=True)
-class Answered:
+class AnsweredPrompt:
     """A prompt and its answer, tokenised as one text and parted before the answer's first token."""
 
     tokens: Tokens  # BOS, and all that comes before the answer's first token
     spans: tuple[Span, ...]  # the characters of each of those tokens; BOS has none
-    answer: int
+    answer: int  # the answer's first token
     answer_span: Span
 
 
 class Encoder:
-    """A model's tokeniser, made to start every prompt with exactly one BOS token."""
+    """A model's tokeniser, made to start every prompt with exactly one BOS (beginning of sequence) token.
+
+    It does not hold the model, so a task can be kept, or sent to a worker, without the model's weights.
+    """
 
     def __init__(self, model: Model) -> None:
         self.tokenizer = model.tokenizer
@@ -44,7 +51,7 @@ class Encoder:
             )
 
     def __call__(self, text: str, where: str = "The prompt") -> Tokens:
-        """Return a prompt's tokens, or refuse a prompt that is empty or does not fit the context."""
+        """Return BOS and a prompt's tokens, or refuse a prompt that is empty or does not fit the context."""
         self.require_readable(text, where)
         tokens = self._after_one_bos(self.encode(text), where)
         if text.isspace():
@@ -55,44 +62,45 @@ class Encoder:
         """Return the text's own tokens, with nothing added and nothing checked."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def with_answer(self, prompt: str, answer: str, where: str) -> Answered:
+    def with_answer(self, prompt: str, answer: str, where: str) -> AnsweredPrompt:
         """Tokenise an answer where it stands: after its prompt, and after a space if writing has one there.
 
         The answer's token is the first that holds any of the answer. So a space that is a token of its own
         joins the prompt, and an ending of the prompt that merges with the answer leaves the prompt.
         """
-        self(prompt, f"{where}: the prompt")
+        self(prompt, f"{where}: the prompt")  # a bad prompt is refused as itself, before the answer joins it
         self.require_readable(answer, f"{where}: the answer")
         opening = f"{prompt} " if needs_space(prompt, answer) else prompt
-        tokens, spans = self._with_spans(opening + answer)
+        tokens, spans = self._encode_with_spans(opening + answer)
         in_answer = [index for index, (_, stop) in enumerate(spans) if stop > len(opening)]
         if not in_answer:
             raise ValueError(f"{where}: the tokeniser makes no token of the answer {quote(answer)}.")
         first = in_answer[0]
         before = self._after_one_bos(tokens[:first], f"{where}: the prompt, up to the answer's first token,")
-        kept_spans = spans[first - len(before) + 1 : first]
-        return Answered(before, ((0, 0), *kept_spans), tokens[first], spans[first])
+        after_bos = len(before) - 1
+        spans_before = ((0, 0), *spans[first - after_bos : first])
+        return AnsweredPrompt(before, spans_before, tokens[first], spans[first])
 
     def stream(self, text: str) -> Iterator[int]:
-        """Yield the tokens of a text of any length, tokenising one piece at a time.
+        """Yield the tokens of a text of any length, tokenising one chunk at a time.
 
-        Each piece is read with a margin on both sides, so that a word across a cut gets its usual tokens.
-        A token belongs to the piece in which it starts.
+        Each chunk is read with a margin on both sides, so that a word across a cut gets its usual tokens.
+        A token belongs to the chunk in which it starts.
         """
-        if len(text) <= PIECE:
+        if len(text) <= CHUNK:
             yield from self.encode(text)
             return
-        for start in range(0, len(text), PIECE):
+        for start in range(0, len(text), CHUNK):
             left = max(0, start - MARGIN)
-            tokens, spans = self._with_spans(text[left : start + PIECE + MARGIN])
+            tokens, spans = self._encode_with_spans(text[left : start + CHUNK + MARGIN])
             for token, (offset, _) in zip(tokens, spans, strict=True):
-                if start <= left + offset < start + PIECE:
+                if start <= left + offset < start + CHUNK:
                     yield token
 
     def require_readable(self, text: str, where: str) -> None:
         """Refuse what is not text, and a text that is far too long, without tokenising all of it."""
         require_short_text(text, where)
-        if len(text) <= PIECE:
+        if len(text) <= CHUNK:
             return
         past_context = itertools.islice(self.stream(text), self.context, None)
         if next(past_context, None) is not None:
@@ -101,7 +109,7 @@ class Encoder:
             )
 
     def require(self, model: Model) -> None:
-        """Refuse a model that would read these tokens as other text, or not have room for them."""
+        """Refuse a model that would read this encoder's tokens as other text, or not have room for them."""
         other = Encoder(model)
         alike = other.tokenizer is self.tokenizer or other.tokenizer.get_vocab() == self.tokenizer.get_vocab()
         if not alike or other.context < self.context:
@@ -113,11 +121,12 @@ class Encoder:
         """Return the text of each token after BOS."""
         return [self.tokenizer.decode([token]) for token in tokens[1:]]
 
-    def _with_spans(self, text: str) -> tuple[Tokens, list[Span]]:
+    def _encode_with_spans(self, text: str) -> tuple[Tokens, list[Span]]:
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return tuple(encoded["input_ids"]), encoded["offset_mapping"]
 
     def _after_one_bos(self, tokens: Tokens, where: str) -> Tokens:
+        """Put one BOS in place of any that the tokens start with, and check that they fit the context."""
         own = tuple(itertools.dropwhile(lambda token: token == self.bos, tokens))
         if not own:
             raise ValueError(f"{where} is empty.")

@@ -1,9 +1,24 @@
-"""Classification prompts: nine demonstrations, labelled truly or falsely, and the queries after them."""
+"""Classification prompts: nine demonstrations, labelled truly or falsely, and the queries after them.
 
+A prompt is a *prefix* of demonstrations and then a *query*, whose label the model should predict:
+
+    Review: a delight
+    Answer: Positive
+
+    Review: two hours too long
+    Answer:
+
+The prefix has the true labels in the condition "correct". In the condition "permuted", label y of k becomes
+(y + offset) mod k, for an offset from 1 to k − 1.
+"""
+
+import math
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from optablate_lite.data.encoder import Encoder
 from optablate_lite.data.task import stable_hash
@@ -14,24 +29,32 @@ DEMONSTRATIONS = 9
 CONDITIONS = ("correct", "permuted")
 
 
+class Example(NamedTuple):
+    """A text and its true label."""
+
+    where: str  # its place in a file or a list, for messages
+    text: str
+    label: int  # an index of its set's `words`
+
+
 @dataclass(frozen=True)
 class Examples:
-    """Each of the `rows` is where it came from (for messages), its text, and an index of `words`."""
+    """A set of labelled examples, and the wording of its prompts."""
 
     name: str
-    rows: Sequence[tuple[str, str, int]]
-    words: Sequence[str]
-    cue: str = "Answer"
-    instruction: str = ""
+    rows: Sequence[Example]
+    words: Sequence[str]  # each label, as it is written
+    cue: str = "Answer"  # what comes before a label
+    instruction: str = ""  # what comes before the first demonstration
 
 
 @dataclass(frozen=True)
 class Group:
-    """Queries that share their demonstrations."""
+    """Queries that share their demonstrations. A manifest's hash is of this class's `repr`."""
 
     prefixes: tuple[Tokens, ...]  # under each of the CONDITIONS
     queries: tuple[Tokens, ...]
-    labels: tuple[int, ...]
+    labels: tuple[int, ...]  # each query's true label
     shortened: bool  # it lost its first demonstrations, to fit the context
 
 
@@ -62,10 +85,10 @@ def _encode_labels(encoder: Encoder, examples: Examples) -> tuple[Tokens, list[i
     for word in examples.words:
         encoder.require_readable(word, f"{examples.name}: the label {quote(word)}")
         labels.append(_encode_after(encoder, f"{examples.cue}:", f" {word}"))
-    space = labels[0][:1]
-    is_shared = all(label[:1] == space and len(label) > 1 for label in labels)
-    if is_shared and not encoder.tokenizer.decode(space).strip():
-        return space, [label[1] for label in labels]
+    opening = labels[0][:1]
+    is_shared = all(label[:1] == opening and len(label) > 1 for label in labels)
+    if is_shared and not encoder.tokenizer.decode(opening).strip():
+        return opening, [label[1] for label in labels]
     return (), [label[0] for label in labels]
 
 
@@ -75,58 +98,96 @@ def _encode_after(encoder: Encoder, before: str, text: str) -> Tokens:
 
 
 def draw_groups(encoder: Encoder, examples: Examples, prefixes: int, queries: int, seed: int) -> list[Group]:
-    """Draw at least so many prefixes: enough that false labels are shifted by every offset equally often."""
+    """Draw at least `prefixes` groups, each of so many `queries`.
+
+    The number of groups is rounded up, so that every offset of the false labels is used equally often.
+    The queries' true labels take turns.
+    """
     for where, text, _ in examples.rows:
         encoder.require_readable(text, f"{where}: the text")
-    space, _ = _encode_labels(encoder, examples)
-    encode = cache(encoder.encode)
+    query_ending, _ = _encode_labels(encoder, examples)
+    by_label = _distinct_by_label(examples)
+    n_labels = len(examples.words)
+    n_offsets = n_labels - 1
 
     @cache
-    def asked(text: str) -> Tokens:
+    def encode_query(text: str) -> Tokens:
         # Any word can stand in for the label of the last demonstration.
-        return _encode_after(encoder, "word", f"\n\n{text}\n{examples.cue}:") + space
+        return _encode_after(encoder, "word", f"\n\n{text}\n{examples.cue}:") + query_ending
 
-    def prefix(shown: Sequence[tuple[str, int]], offset: int) -> Tokens:
-        blocks = [f"{text}\n{examples.cue}: {examples.words[(label + offset) % k]}" for text, label in shown]
-        return (encoder.bos, *encode("\n\n".join(filter(None, [examples.instruction, *blocks]))))
-
-    k, groups = len(examples.words), []
-    texts = [sorted({text for _, text, own in examples.rows if own == label}) for label in range(k)]
-    for word, own in zip(examples.words, texts, strict=True):
-        if len(own) < 2:
+    groups = []
+    for index in range(math.ceil(prefixes / n_offsets) * n_offsets):
+        rng = random.Random(stable_hash(seed, "group", index))
+        offset = 1 + index % n_offsets
+        labels = tuple((index * queries + number) % n_labels for number in range(queries))
+        shown, asked = _draw_examples(rng, by_label, labels)
+        query_tokens = tuple(encode_query(example.text) for example in asked)
+        room = encoder.context - max(map(len, query_tokens))
+        for dropped in range(len(shown)):
+            correct = _encode_prefix(encoder, examples, shown[dropped:], 0)
+            permuted = _encode_prefix(encoder, examples, shown[dropped:], offset)
+            if max(len(correct), len(permuted)) <= room:
+                groups.append(Group((correct, permuted), query_tokens, labels, shortened=dropped > 0))
+                break
+        else:
+            longest = max([*asked, shown[-1]], key=lambda example: len(encode_query(example.text)))
             raise ValueError(
-                f"{examples.name}: {quote(word)} has {len(own)} distinct example(s), and needs 2."
+                f"{longest.where}: its {len(encode_query(longest.text))} tokens leave no room for a second "
+                f"example in a context of {encoder.context}. Shorten it."
             )
-    for index in range(-(-prefixes // (k - 1)) * (k - 1)):
-        rng, offsets = random.Random(stable_hash(seed, "group", index)), (0, 1 + index % (k - 1))
-        labels = tuple((index * queries + each) % k for each in range(queries))
-        shown, chosen = _draw(rng, texts, labels)
-        endings = tuple(map(asked, chosen))
-        room, first = encoder.context - max(map(len, endings)), 0
-        while first < len(shown) and max(len(prefix(shown[first:], offset)) for offset in offsets) > room:
-            first += 1
-        if first == len(shown):
-            longest = max([*chosen, shown[-1][0]], key=lambda text: len(asked(text)))
-            raise ValueError(
-                f"{next(where for where, text, _ in examples.rows if text == longest)}: its "
-                f"{len(asked(longest))} tokens leave no room for a second example in a context of "
-                f"{encoder.context}. Shorten it."
-            )
-        groups.append(
-            Group(tuple(prefix(shown[first:], offset) for offset in offsets), endings, labels, first > 0)
-        )
     return groups
 
 
-def _draw(
-    rng: random.Random, texts: Sequence[Sequence[str]], labels: Sequence[int]
-) -> tuple[list[tuple[str, int]], list[str]]:
-    """Demonstrations of uniformly drawn classes, and a query of each of `labels` that is not among them."""
-    wanted = DEMONSTRATIONS + max(DEMONSTRATIONS, len(labels))
-    pools = [rng.sample(own, min(len(own), wanted)) for own in texts]
-    # Each class's examples are parted between the two uses, and repeat only where there are too few.
-    cuts = [min(DEMONSTRATIONS, len(pool) // 2) for pool in pools]
-    classes = [rng.randrange(len(texts)) for _ in range(DEMONSTRATIONS)]
-    shown = [(pools[c][classes[:i].count(c) % cuts[c]], c) for i, c in enumerate(classes)]
-    rests = [pool[cut:] for pool, cut in zip(pools, cuts, strict=True)]
-    return shown, [rests[c][labels[:i].count(c) % len(rests[c])] for i, c in enumerate(labels)]
+def _distinct_by_label(examples: Examples) -> list[list[Example]]:
+    """Return each label's distinct examples in the order of their texts, so the given order is ignored."""
+    by_label = []
+    for label, word in enumerate(examples.words):
+        by_text: dict[str, Example] = {}
+        for example in examples.rows:
+            if example.label == label:
+                by_text.setdefault(example.text, example)
+        if len(by_text) < 2:
+            raise ValueError(
+                f"{examples.name}: {quote(word)} has {len(by_text)} distinct example(s), and needs 2."
+            )
+        by_label.append([by_text[text] for text in sorted(by_text)])
+    return by_label
+
+
+def _draw_examples(
+    rng: random.Random, by_label: Sequence[Sequence[Example]], query_labels: Sequence[int]
+) -> tuple[list[Example], list[Example]]:
+    """Draw demonstrations of uniformly random labels, and a query of each of `query_labels`.
+
+    Each label's examples are parted between the two uses, so that no query is among the demonstrations.
+    """
+    enough = DEMONSTRATIONS + max(DEMONSTRATIONS, len(query_labels))
+    to_show = []
+    to_ask = []
+    for own in by_label:
+        pool = rng.sample(own, min(len(own), enough))
+        cut = min(DEMONSTRATIONS, len(pool) // 2)
+        to_show.append(pool[:cut])
+        to_ask.append(pool[cut:])
+    shown_labels = [rng.randrange(len(by_label)) for _ in range(DEMONSTRATIONS)]
+    return _deal(to_show, shown_labels), _deal(to_ask, query_labels)
+
+
+def _deal(pools: Sequence[Sequence[Example]], labels: Sequence[int]) -> list[Example]:
+    """Return the next example of each label's pool, starting a pool again only once it has run out."""
+    taken: Counter[int] = Counter()
+    dealt = []
+    for label in labels:
+        pool = pools[label]
+        dealt.append(pool[taken[label] % len(pool)])
+        taken[label] += 1
+    return dealt
+
+
+def _encode_prefix(encoder: Encoder, examples: Examples, shown: Sequence[Example], offset: int) -> Tokens:
+    """Return BOS, any instruction, and the demonstrations with their labels shifted by `offset`."""
+    paragraphs = [examples.instruction] if examples.instruction else []
+    for example in shown:
+        word = examples.words[(example.label + offset) % len(examples.words)]
+        paragraphs.append(f"{example.text}\n{examples.cue}: {word}")
+    return (encoder.bos, *encoder.encode("\n\n".join(paragraphs)))

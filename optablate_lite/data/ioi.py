@@ -1,4 +1,4 @@
-"""Indirect object identification (Wang et al. 2023), with templates and word lists of our own."""
+"""Indirect object identification (IOI; Wang et al. 2023), with templates and word lists of our own."""
 
 import json
 import random
@@ -6,7 +6,7 @@ from functools import partial
 from importlib.resources import files
 
 from optablate_lite.data.encoder import Encoder
-from optablate_lite.data.generated import Drawn, generated_task
+from optablate_lite.data.generated import Candidate, generated_task
 from optablate_lite.data.task import Prompt, Task
 from optablate_lite.engine.weights import Model
 
@@ -15,26 +15,31 @@ _MIN_NAMES = 20
 
 
 def ioi(model: Model, seed: int = 0) -> Task:
-    """The IOI task: two people are named, one is named again, and the other is the natural next token.
+    """Make the IOI task: two people are named, one is named again, and the other is the natural next token.
 
-    Every 30 prompts in a row hold each of 15 templates in both name orders. A counterfactual keeps the
+    Every 30 consecutive prompts hold each of 15 templates in both name orders. A counterfactual keeps the
     template, place and object, and has three new names.
     """
     encoder = Encoder(model)
     encoded = {name: encoder(f" {name}")[1:] for name in WORDS["names"]}
-    names = {name: tokens[0] for name, tokens in encoded.items() if len(tokens) == 1}
-    if len(names) < _MIN_NAMES:
+    name_tokens = {name: tokens[0] for name, tokens in encoded.items() if len(tokens) == 1}
+    if len(name_tokens) < _MIN_NAMES:
         raise ValueError(
-            f"IOI needs {_MIN_NAMES} names that are one token each; this tokeniser has {len(names)}."
+            f"IOI needs {_MIN_NAMES} names that are one token each; this tokeniser has {len(name_tokens)}."
         )
-    return generated_task("ioi", partial(_draw, encoder, names), encoder, seed)
+    return generated_task("ioi", partial(_draw, encoder, name_tokens), encoder, seed)
 
 
-def _draw(encoder: Encoder, names: dict[str, int], index: int, rng: random.Random) -> Drawn:
+def _draw(encoder: Encoder, name_tokens: dict[str, int], index: int, rng: random.Random) -> Candidate:
+    """Fill in a template with random words. The index fixes the template and the order of the names."""
     template = WORDS["templates"][index % len(WORDS["templates"])]
-    answer, subject, *others = rng.sample(list(names), 5)
+    answer, subject, *new_names = rng.sample(list(name_tokens), 5)
     scene = {"place": rng.choice(WORDS["places"]), "object": rng.choice(WORDS["objects"])}
     first, second = (subject, answer) if index % 2 else (answer, subject)
     text = template.format(first=first, second=second, subject=subject, **scene)
-    twin = template.format(first=others[0], second=others[1], subject=others[2], **scene)
-    return text, lambda: Prompt(text, encoder(text), encoder(twin), names[answer], names[subject])
+    counterfactual = template.format(first=new_names[0], second=new_names[1], subject=new_names[2], **scene)
+
+    def make_prompt() -> Prompt:
+        return Prompt(text, encoder(text), encoder(counterfactual), name_tokens[answer], name_tokens[subject])
+
+    return Candidate(text, make_prompt)

@@ -1,4 +1,8 @@
-"""The columns of a row, under our names or under those that other tools give them."""
+"""Tables in users' files: which of their columns we want, and the rows of a .csv or .tsv file.
+
+A column may have our name or the one that another tool gives it. A file may come from a spreadsheet, with a
+title above its header and any common separator.
+"""
 
 import csv
 import re
@@ -6,7 +10,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from optablate_lite.data.text import MAX_BYTES, JsonObject, require_text
+from optablate_lite.data.text import MAX_BYTES, require_text
+
+SEPARATORS = ",;\t|"
+HEADER_LINES = 50  # the header is looked for among so many
+HEADER_CHARACTERS = 100_000  # and in so much of each
 
 # What EAP-IG, auto-circuit, ROME and CounterFact call our columns. A dot leads into a nested object.
 OTHER_NAMES = {
@@ -25,8 +33,21 @@ _NESTED = ("requested_rewrite", "requested_rewrite.target_true", "target_true")
 # A class or a year is often a whole number in JSON, which has only one spelling as text.
 _MAY_BE_NUMBERS = ("label", "answer")
 
-# A row's names and values, in which a name may repeat.
-Pairs = Iterable[tuple[Any, object]]
+# One record's names and values, in which a name may repeat.
+NamedValues = Iterable[tuple[Any, object]]
+# Each record of a file, unchecked: its place in the file, and its names and values.
+RawRecords = Iterator[tuple[str, NamedValues]]
+
+
+@dataclass(frozen=True, slots=True)
+class JsonObject:
+    """An object's keys and values in order, where a dictionary would hide a repeated key."""
+
+    pairs: list[tuple[str, Any]]
+
+    def items(self) -> list[tuple[str, Any]]:
+        """Return the keys and values, as a dictionary does."""
+        return self.pairs
 
 
 @dataclass(frozen=True)
@@ -45,10 +66,10 @@ class Columns:
                 found[column] = present[0]
         return found
 
-    def read(self, where: str, pairs: Pairs) -> dict[str, str]:
-        """Return the row's text in each wanted column that is not blank, or refuse the row."""
+    def read(self, where: str, named_values: NamedValues) -> dict[str, str]:
+        """Return a record's text in each wanted column that is not blank, or refuse the record."""
         values: dict[str, list[object]] = {}
-        for name, value in _flatten(pairs):
+        for name, value in _flatten(named_values):
             values.setdefault(name, []).append(value)
         names = self.among(values)
         fields = {}
@@ -64,13 +85,14 @@ class Columns:
         return fields
 
 
-def tidy_name(cell: str) -> str:
+def tidy_name(heading: str) -> str:
     """Return a column's name without its padding, its quotes or its capitals."""
-    return cell.strip().strip('"').strip().lower()
+    return heading.strip().strip('"').strip().lower()
 
 
-def _flatten(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in pairs:
+def _flatten(named_values: NamedValues, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield tidy names and their values, with dotted names for the values inside a `_NESTED` object."""
+    for key, value in named_values:
         name = prefix + tidy_name(str(key))
         if name in _NESTED and isinstance(value, JsonObject | Mapping):
             yield from _flatten(value.items(), f"{name}.")
@@ -79,6 +101,7 @@ def _flatten(pairs: Pairs, prefix: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _only_text(where: str, column: str, values: Sequence[object]) -> str:
+    """Return a column's one value as text, or refuse a repeated column or a value of another kind."""
     if len(values) > 1:
         raise ValueError(f"{where} appears twice. Keep one.")
     value = values[0]
@@ -94,74 +117,65 @@ def _only_text(where: str, column: str, values: Sequence[object]) -> str:
     return value
 
 
-SEPARATORS = ",;\t|"
-HEADER_ROWS = 50
-HEADER_CHARACTERS = 100_000
-
-
 @dataclass(frozen=True)
 class Header:
-    """A line of the file, read as the header."""
+    """A line of a .csv or .tsv file, read as the header."""
 
-    index: int  # among the lines, from 0
+    line: int  # from 1
     separator: str
-    cells: list[str]
+    headings: list[str]  # as they are written
 
     @property
     def names(self) -> list[str]:
-        return [tidy_name(cell) for cell in self.cells]
+        """The headings as the names of columns."""
+        return [tidy_name(heading) for heading in self.headings]
 
 
-def table_rows(file: str, lines: list[str], columns: Columns, usual: str) -> Iterator[tuple[str, Pairs]]:
-    """Yield each row's place in the file and its cells by name. `usual` is the separator to try first."""
+def table_records(file: str, lines: list[str], columns: Columns, usual_separator: str) -> RawRecords:
+    """Yield the records of a .csv or .tsv file, and refuse any that could be read in two ways."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
-    header = _find_header(lines, columns, declared[1] if declared else usual + SEPARATORS)
+    header = _find_header(lines, columns, declared[1] if declared else usual_separator + SEPARATORS)
+    row = header.line - 1 if declared else header.line  # Excel does not show or number the sep= line.
+    wanted = _wanted_indices(file, _place(file, row, header.line), header, columns)
+
     names = header.names
-    line = header.index + 1
-    row = line - 1 if declared else line  # Excel does not show or number the sep= line.
-
-    def where() -> str:
-        return f"{file}, row {row}" + (f" (line {line})" if line != row else "")
-
-    found = columns.among(names)
-    for column in columns.required:
-        if column not in found:
-            needed = ", ".join(columns.required)
-            raise ValueError(f"{file}: no column '{column}'. A header row must name {needed}.")
-    for name in found.values():
-        if names.count(name) > 1:
-            raise ValueError(f"{where()}: '{name}' appears twice. Keep one.")
-    named = max(index for index, name in enumerate(names, 1) if name)
-    wanted = [names.index(name) for name in found.values()]
-    padded = [index for index in wanted if header.cells[index].startswith(" ")]
-    quoting = (
+    last_named = max(number for number, name in enumerate(names, 1) if name)
+    padded = [index for index in wanted if header.headings[index].startswith(" ")]
+    how_to_quote = (
         f'Put text that holds {header.separator!r} or a quote in double quotes, and write "" for a quote.'
     )
-
-    reader = csv.reader(lines[header.index + 1 :], delimiter=header.separator, strict=True)
+    reader = csv.reader(lines[header.line :], delimiter=header.separator, strict=True)
     while True:
         row += 1
-        line = header.index + 2 + reader.line_num
+        where = _place(file, row, line=header.line + reader.line_num + 1)
         try:
-            cells = next(reader)
+            values = next(reader)
         except StopIteration:
             return
         except csv.Error:
-            raise ValueError(f"{where()}: a quote is unclosed, or text follows it. {quoting}") from None
-        if not "".join(cells).strip():
+            raise ValueError(f"{where}: a quote is unclosed, or text follows it. {how_to_quote}") from None
+        if not "".join(values).strip():
             continue
-        if any(cells[index].startswith(" ") for index in padded if index < len(cells)):
+        if any(values[index].startswith(" ") for index in padded if index < len(values)):
             raise ValueError(
-                f"{where()}: a value and its header both start with a space, which may be padding or text. "
+                f"{where}: a value and its header both start with a space, which may be padding or text. "
                 "Remove the spaces from the header, and from each value that should not keep them."
             )
-        # An empty extra cell counts too: it may be the comma that ends a prompt.
-        if len(cells) > len(names) or "".join(cells[named:]).strip():
-            raise ValueError(f"{where()}: {len(cells)} cells, but the header names {named}. {quoting}")
-        if [tidy_name(cell[:HEADER_CHARACTERS]) for cell in cells] == names:
-            raise ValueError(f"{where()}: the header appears again. Delete this row.")
-        yield where(), zip(names, cells, strict=False)
+        # An empty extra value counts too: its separator may be the comma that ends a prompt.
+        if len(values) > len(names) or "".join(values[last_named:]).strip():
+            cause = f"{len(values)} cells, but the header names {last_named}"
+            raise ValueError(f"{where}: {cause}. {how_to_quote}")
+        if [tidy_name(value[:HEADER_CHARACTERS]) for value in values] == names:
+            raise ValueError(f"{where}: the header appears again. Delete this row.")
+        yield where, zip(names, values, strict=False)
+
+
+def _place(file: str, row: int, line: int) -> str:
+    """Name a record by its row in a spreadsheet and, where that differs, by its line in an editor."""
+    if line == row:
+        return f"{file}, row {row}"
+    return f"{file}, row {row} (line {line})"
 
 
 def _find_header(lines: list[str], columns: Columns, separators: str) -> Header:
@@ -173,8 +187,22 @@ def _find_header(lines: list[str], columns: Columns, separators: str) -> Header:
         return len(found), by_our_names
 
     candidates = (
-        Header(index, separator, next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=separator)))
-        for index, line in enumerate(lines[:HEADER_ROWS])
+        Header(number, separator, next(csv.reader([line[:HEADER_CHARACTERS]], delimiter=separator)))
+        for number, line in enumerate(lines[:HEADER_LINES], 1)
         for separator in separators
     )
     return max(candidates, key=merit)
+
+
+def _wanted_indices(file: str, where: str, header: Header, columns: Columns) -> list[int]:
+    """Return each wanted column's index in the header, or refuse a header that lacks or repeats one."""
+    names = header.names
+    found = columns.among(names)
+    for column in columns.required:
+        if column not in found:
+            needed = ", ".join(columns.required)
+            raise ValueError(f"{file}: no column '{column}'. A header row must name {needed}.")
+    for name in found.values():
+        if names.count(name) > 1:
+            raise ValueError(f"{where}: '{name}' appears twice. Keep one.")
+    return [names.index(name) for name in found.values()]
