@@ -6,7 +6,7 @@ import pytest
 
 import optablate_lite as oa
 from optablate_lite.data.documents import read_documents
-from optablate_lite.data.encoder import MARGIN, PIECE
+from optablate_lite.data.encoder import CHUNK, MARGIN
 from optablate_lite.data.examples import read_examples
 from optablate_lite.data.facts import encode_facts, read_facts
 from optablate_lite.data.few_shot import draw_groups
@@ -41,7 +41,7 @@ def test_bad_text_is_refused_before_it_is_tokenised_whole(task, tokenised_length
     lengths = tokenised_lengths(task.encoder)
     with pytest.raises(ValueError, match=place) as refusal:
         USES[place](task.encoder, text)
-    assert sum(lengths) < PIECE + 2 * MARGIN
+    assert sum(lengths) < CHUNK + 2 * MARGIN
     assert len(str(refusal.value)) < 400
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from optablate_lite.data.documents import encode_documents, in_turn, split_documents
-from optablate_lite.data.encoder import MARGIN, PIECE
+from optablate_lite.data.encoder import CHUNK, MARGIN
 
 
 def test_windows_tile_a_document_after_exactly_one_bos(task, documents):
@@ -12,16 +12,16 @@ def test_windows_tile_a_document_after_exactly_one_bos(task, documents):
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])
-def test_a_long_document_is_read_in_pieces_and_has_the_windows_of_the_whole(
+def test_a_long_document_is_read_in_chunks_and_has_the_windows_of_the_whole(
     task, documents, encoder_of, tokenised_lengths, sentencepiece
 ):
     encoder = encoder_of(["▁the", "▁to", "went"]) if sentencepiece else task.encoder
     text = "\n\n日本  😀 ".join(documents * 8)
-    assert len(text) > 3 * PIECE
+    assert len(text) > 3 * CHUNK
     tokens = encoder.encode(text)
     lengths = tokenised_lengths(encoder)
     (windows,) = encode_documents(encoder, [text])
-    assert max(lengths) == PIECE + 2 * MARGIN
+    assert max(lengths) == CHUNK + 2 * MARGIN
     assert windows == tuple((0, *tokens[start : start + 24]) for start in range(0, len(tokens) - 23, 24))
 
 

@@ -1,6 +1,9 @@
+import gc
+import weakref
+
 import pytest
 
-from optablate_lite.data.encoder import needs_space
+from optablate_lite.data.encoder import Encoder, needs_space
 
 
 @pytest.mark.parametrize(
@@ -46,3 +49,17 @@ from optablate_lite.data.encoder import needs_space
 def test_a_prompt_and_its_answer_are_joined_as_they_are_written(written):
     opening, answer = written.split("|")
     assert needs_space(opening.removesuffix(" "), answer) == opening.endswith(" ")
+
+
+def test_an_encoder_does_not_keep_its_model_alive(model):
+    class StandIn:
+        def __getattr__(self, name):
+            return getattr(model, name)
+
+    stand_in = StandIn()
+    reference = weakref.ref(stand_in)
+    encoder = Encoder(stand_in)
+    del stand_in
+    gc.collect()
+    assert reference() is None
+    assert encoder.pieces(encoder("Then the")) == ["Then", " the"]

@@ -1,8 +1,11 @@
+import json
+from pathlib import Path
+
 import pytest
 
-from optablate_lite.data.examples import SETS, public_examples
-from optablate_lite.experiments.reproduce import STORED
-from optablate_lite.runs.files import read_manifest
+from optablate_lite.data.examples import SETS, public_examples, read_examples
+
+STORED_MANIFEST = Path(__file__).parents[2] / "data/results/elicitation/gpt2-large/manifest.json"
 
 
 @pytest.fixture
@@ -23,7 +26,7 @@ def hub(monkeypatch):
 
 
 def stored_sets(without):
-    names = read_manifest(STORED / "elicitation/gpt2-large")["data"]["source"]
+    names = json.loads(STORED_MANIFEST.read_text())["data"]["source"]
     return [name for name in names if name not in without]
 
 
@@ -49,3 +52,9 @@ def test_with_no_set_at_all_there_is_one_error(hub):
     hub.update(dict.fromkeys(SETS, ConnectionError("offline")))
     with pytest.raises(ValueError, match=r"None of the data sets could be downloaded.*--data-dir"):
         public_examples(None)
+
+
+def test_a_label_is_spelt_as_it_most_often_is_and_the_alphabet_settles_a_tie():
+    examples = read_examples([("a", "yes"), ("b", "Yes."), ("c", "yes"), ("d", "no"), (" e ", "NO")])
+    assert examples.words == ["NO", "yes"]
+    assert {text: label for _, text, label in examples.rows} == {"a": 1, "b": 1, "c": 1, "d": 0, "e": 0}

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from optablate_lite.data.examples import read_examples
-from optablate_lite.data.few_shot import draw_groups, label_tokens
+from optablate_lite.data.few_shot import Group, draw_groups, label_tokens
 
 WORDS = ["school", "store", "Tom"]
 ROWS = [(f"{word} {i}", word) for word in WORDS for i in range(4)]
@@ -22,7 +22,8 @@ def shown(encoder, prefix):
 
 
 def test_false_labels_are_the_true_ones_shifted_by_balanced_offsets(encoder):
-    groups, offsets = draw_groups(encoder, read_examples(ROWS), 5, 7, 0), []
+    groups = draw_groups(encoder, read_examples(ROWS), 5, 7, 0)
+    offsets = []
     for group in groups:
         true, false = (shown(encoder, prefix) for prefix in group.prefixes)
         assert len(true) == 9
@@ -100,8 +101,14 @@ def test_order_spaces_and_a_labels_case_change_nothing(encoder):
 )
 def test_examples_that_cannot_be_classified_are_refused(task, rows, message):
     def prepare():
-        label_tokens(task.encoder, examples := read_examples(rows))
+        examples = read_examples(rows)
+        label_tokens(task.encoder, examples)
         draw_groups(task.encoder, examples, 8, 4, 0)
 
     with pytest.raises(ValueError, match=message):
         prepare()
+
+
+def test_a_groups_repr_is_the_one_that_stored_runs_hashed():
+    group = Group(((0, 1), (0, 2)), ((3,),), (1,), False)
+    assert repr(group) == "Group(prefixes=((0, 1), (0, 2)), queries=((3,),), labels=(1,), shortened=False)"

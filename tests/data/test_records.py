@@ -162,8 +162,8 @@ def test_the_size_limit(tmp_path):
 
 def test_the_row_limit(read, monkeypatch):
     with pytest.raises(ValueError, match="limit of 1,000,000 rows"):
-        read("p.txt", "a\n" * records.MAX_ROWS + "a")
-    monkeypatch.setattr(records, "MAX_ROWS", 3)
+        read("p.txt", "a\n" * records.MAX_RECORDS + "a")
+    monkeypatch.setattr(records, "MAX_RECORDS", 3)
     assert len(read("p.txt", "a\n" * 3)) == 3
     assert len(read("p.json", json.dumps([{"prompt": "a"}] * 3, indent=2))) == 3
     with pytest.raises(ValueError, match="limit of 3 rows"):
@@ -201,7 +201,8 @@ def test_the_sample_has_60_distinct_prompts_with_counterfactuals():
 
 
 def test_a_no_break_space_is_kept_with_a_warning(tmp_path):
-    (path := tmp_path / "prompts.txt").write_text("a b\nc\xa0d\ne\xa0f", encoding="utf-8")
+    path = tmp_path / "prompts.txt"
+    path.write_text("a b\nc\xa0d\ne\xa0f", encoding="utf-8")
     with pytest.warns(UserWarning, match="row 2: a no-break space") as caught:
         assert read_records(path, ["prompt"])[1].fields == {"prompt": "c\xa0d"}
     assert len(caught) == 1

@@ -1,10 +1,13 @@
 import copy
+import hashlib
+import linecache
 from types import SimpleNamespace
 
 import pytest
 from tokenizers.processors import TemplateProcessing
 
 import optablate_lite as oa
+from optablate_lite.data.task import Prompt, describe_task, stable_hash, task_to_score
 
 TEXTS = [f"Then {number} walked to the" for number in range(20)]
 
@@ -90,3 +93,33 @@ def test_the_first_few_of_a_split_are_not_copies_of_one_prompt(model):
 def test_test_prompts_that_are_also_for_training_get_a_warning(model):
     with pytest.warns(UserWarning, match=r"2 test prompt\(s\) are training prompts too"):
         oa.Task.from_prompts(model, TEXTS[:5], test_prompts=TEXTS[3:])
+
+
+def test_warnings_point_at_the_users_call(model):
+    with pytest.warns(UserWarning, match="training prompts too|end in a space") as caught:
+        oa.Task.from_prompts(model, ["to ", "the"], test_prompts=["the"])
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
+def test_prompts_to_score_are_all_for_testing_and_their_warning_skips_the_public_function(model):
+    def public_function():
+        return task_to_score(model, ["the", "to "])
+
+    with pytest.warns(UserWarning, match="end in a space") as caught:
+        task = public_function()
+    assert "= public_function()" in linecache.getline(caught[0].filename, caught[0].lineno)
+    assert [prompt.text for prompt in task.test] == ["the", "to "]
+    assert task.train == task.validation == []
+
+
+def test_the_stable_hash_is_the_first_63_bits_of_sha256():
+    # From: printf "(0, 'train', 7)" | sha256sum
+    assert stable_hash(0, "train", 7) == 0xDF90CE77349B3B28 >> 1
+
+
+def test_a_manifest_hashes_each_splits_tokens_as_stored_runs_did(task):
+    train = [Prompt("secret", (0, 5), (0, 6))]
+    test = [Prompt("secret", (0, 7))]
+    described = describe_task(oa.Task("prompts", train, [], test, task.encoder, seed=3))
+    assert described["sha256"] == hashlib.sha256(b"[((0, 5), (0, 6))][][((0, 7), None)]").hexdigest()
+    assert "secret" not in str(described)
