@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from optablate_lite.runs.files import read_run, write_run
+from optablate_lite.runs.folder import read_run, write_run
 
 for folder in map(Path, sys.argv[1:]):
     run = read_run(folder)

@@ -1,24 +1,48 @@
-"""Tables in; figures, browser explorers and live widgets out.
+"""Figures, browser explorers and live widgets, all made from tables. Nothing here needs torch.
 
-A `gaps` table has the columns component, method, gap, stderr and n, for any components and methods.
+`style` holds the colours and labels, and `figure` what all figures share. The figures are in `ablations`,
+`circuits` and `layers`. `explorers` makes pages that need no kernel, and `notebook` what does need one.
 """
 
-from optablate_lite.viz.curves import accuracy_explorer, effects_explorer, faithfulness_explorer, kl_explorer
-from optablate_lite.viz.effects import plot_effects
-from optablate_lite.viz.elicitation import plot_accuracy, plot_boosts
-from optablate_lite.viz.exercises import checking, expect
-from optablate_lite.viz.explorers import attention_frame, circuit_explorer, head_explorer, toy_explorer
-from optablate_lite.viz.figure import show
-from optablate_lite.viz.frontier import plot_frontier, plot_searches
-from optablate_lite.viz.gaps import plot_claim, plot_gaps, scatter_matrix
-from optablate_lite.viz.lens_explorers import response_explorer, token_explorer
-from optablate_lite.viz.lenses import plot_faithfulness, plot_lens_fits, plot_lenses
+from optablate_lite.viz.ablations import (
+    plot_claim,
+    plot_curves,
+    plot_gaps,
+    plot_optimizers,
+    plot_split,
+    plot_table1,
+    scatter_matrix,
+)
+from optablate_lite.viz.circuits import plot_frontier, plot_searches
+from optablate_lite.viz.explorers import (
+    Frame,
+    accuracy_explorer,
+    attention_frame,
+    circuit_explorer,
+    effects_explorer,
+    faithfulness_explorer,
+    head_explorer,
+    kl_explorer,
+    report_page,
+    response_explorer,
+    token_explorer,
+    toy_explorer,
+)
+from optablate_lite.viz.figure import plot_lines, show
+from optablate_lite.viz.layers import (
+    plot_accuracy,
+    plot_boosts,
+    plot_effects,
+    plot_faithfulness,
+    plot_lens_fits,
+    plot_lenses,
+)
+from optablate_lite.viz.notebook import checking, expect, figure_widget, knockout_widget, prediction_widget
 from optablate_lite.viz.style import STYLES
-from optablate_lite.viz.summaries import plot_curves, plot_lines, plot_optimizers, plot_split, plot_table1
-from optablate_lite.viz.widgets import figure_widget, knockout_widget, prediction_widget
 
 __all__ = [
     "STYLES",
+    "Frame",
     "accuracy_explorer",
     "attention_frame",
     "checking",
@@ -46,6 +70,7 @@ __all__ = [
     "plot_split",
     "plot_table1",
     "prediction_widget",
+    "report_page",
     "response_explorer",
     "scatter_matrix",
     "show",

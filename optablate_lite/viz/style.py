@@ -1,49 +1,59 @@
-"""How each ablation method and each search looks, through the whole book."""
+"""The colour, marker and label of everything that is drawn, which stay the same through the whole book.
 
-from collections.abc import Iterable
-from typing import NamedTuple
+A method, lens or search needs no entry here. Without one, it is drawn in a spare style under its own name.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from zlib import crc32
+
+INK = "#222832"
+GREY = "#6B7280"
+PALE = "#E5E7EB"
 
 
-class Style(NamedTuple):
+@dataclass(frozen=True)
+class Style:
+    """How an ablation method, a tracing method or a lens is drawn."""
+
     label: str
     color: str
     marker: str
-    replacement: str
-    total: bool = True
+    replacement: str = "another value"  # completes the sentence "Replace each component with…"
+    total: bool | None = None  # whether the replacement ignores the prompt, if that is known
 
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-STYLES = {
-    "zero": Style("Zero", "#E69F00", "s", "zeros"),
-    "mean": Style("Mean", "#0072B2", "o", "its mean"),
-    "resample": Style("Resample", "#CC79A7", "^", "its value on a random prompt"),
-    "cf_mean": Style("CF-mean", "#56B4E9", "v", "its mean on twin prompts"),
-    "optimal": Style("Optimal", "#D55E00", "D", "the best constant"),
-    "cf": Style("CF", "#009E73", "P", "its value on a twin prompt", total=False),
-}
-TRACERS = {
-    "gnt": Style("Gaussian noise (GNT)", "#4B5563", "o", "itself plus noise", total=False),
-    "oat": STYLES["optimal"]._replace(label="Optimal ablation (OAT)"),
-}
-LENSES = {
-    "logit": STYLES["zero"]._replace(label="Logit"),
-    "tuned": Style("Tuned", "#4B5563", "P", "an affine map"),
-    "mean": STYLES["mean"],
-    "resample": STYLES["resample"],
-    "oca": STYLES["optimal"]._replace(label="OCA"),
-}
-DEMOS = {"correct": "True labels", "permuted": "False labels"}
+@dataclass(frozen=True)
+class SearchStyle:
+    """How a circuit search is drawn. Its colour is its ablation's, so searches differ in marker and line."""
 
-
-class SearchStyle(NamedTuple):
     label: str
     marker: str
     line: str = ""
     size: float = 5
 
 
-# Colour is taken by the ablation, so searches differ in marker and line.
-SEARCHES = {
+# The colours are Okabe and Ito's, which colour-blind readers can tell apart. The order is that of Table 1.
+STYLES = {
+    "zero": Style("Zero", "#E69F00", "s", "zeros", total=True),
+    "mean": Style("Mean", "#0072B2", "o", "its mean", total=True),
+    "resample": Style("Resample", "#CC79A7", "^", "its value on a random prompt", total=True),
+    "cf_mean": Style("CF-mean", "#56B4E9", "v", "its mean on twin prompts", total=True),
+    "optimal": Style("Optimal", "#D55E00", "D", "the best constant", total=True),
+    "cf": Style("CF", "#009E73", "P", "its value on a twin prompt", total=False),
+}
+TRACING_STYLES = {
+    "gnt": Style("Gaussian noise (GNT)", "#4B5563", "o"),
+    "oat": replace(STYLES["optimal"], label="Optimal ablation (OAT)"),
+}
+LENS_STYLES = {
+    "logit": replace(STYLES["zero"], label="Logit"),
+    "tuned": Style("Tuned", "#4B5563", "P"),
+    "mean": STYLES["mean"],
+    "resample": STYLES["resample"],
+    "oca": replace(STYLES["optimal"], label="OCA"),
+}
+SEARCH_STYLES = {
     "ugs": SearchStyle("UGS", "o", "-"),
     "ugs_round2": SearchStyle("UGS, round 2", "P", "--", size=7),
     "hcgs": SearchStyle("HCGS", "s", "--"),
@@ -54,14 +64,55 @@ SEARCHES = {
     "given": SearchStyle("Given circuit", "*", size=12),
     "random": SearchStyle("Random", "x", size=7),
 }
-INK, GREY, PALE = "#222832", "#6B7280", "#E5E7EB"
+
+# No entry above has these. Five colours and four markers make twenty different pairs.
+SPARE_COLORS = ("#AA4499", "#999933", "#7B5CD6", "#A0522D", "#44AA99")
+SPARE_MARKERS = ("X", "<", ">", "p")
+
+# The words that a reader sees for the values in the tables' columns.
+SITE_LABELS = {"attn": "Attention", "mlp": "MLP"}
+POSITION_LABELS = {
+    "last": "last token",
+    "last_subject": "last subject token",
+    "all_subject": "all subject tokens",
+}
+INTERVENTION_LABELS = {
+    "perturb_random": "Perturb along a random direction",
+    "perturb_basis": "Perturb along a basis direction",
+    "project_random": "Project out a random direction",
+    "project_basis": "Project out a basis direction",
+    "resample_basis": "Resample the top basis directions",
+}
+METRIC_LABELS = {
+    "magnitude_correlation": "Magnitude correlation",
+    "direction_similarity": "Direction similarity",
+}
+DEMOS_LABELS = {"correct": "True labels", "permuted": "False labels"}
+
+
+def style_of(name: str, styles: Mapping[str, Style] = STYLES) -> Style:
+    """Return the entry of `styles` for `name`, or a spare style if there is none."""
+    if name in styles:
+        return styles[name]
+    return Style(name, _spare(name, SPARE_COLORS), _spare(name, SPARE_MARKERS))
+
+
+def search_style(name: str) -> SearchStyle:
+    """Return the style of the search `name`, or a spare one if it has none."""
+    if name in SEARCH_STYLES:
+        return SEARCH_STYLES[name]
+    return SearchStyle(name, _spare(name, SPARE_MARKERS), line="--", size=6)
+
+
+def _spare(name: str, choices: tuple[str, ...]) -> str:
+    """Choose by the name alone, so that a method looks the same in every figure and in every process."""
+    return choices[crc32(name.encode()) % len(choices)]
 
 
 def in_order(methods: Iterable[str]) -> list[str]:
-    """The distinct `methods`, in the order of the paper's Table 1."""
+    """Return the distinct `methods` in the order of the paper's Table 1, and any others alphabetically."""
     present = set(methods)
     if not present:
         raise ValueError("There is nothing to show: the table is empty.")
-    if unknown := present - set(STYLES):
-        raise ValueError(f"Unknown method {min(unknown)!r}. The methods are {', '.join(STYLES)}.")
-    return [method for method in STYLES if method in present]
+    known = [method for method in STYLES if method in present]
+    return known + sorted(present - set(STYLES))

@@ -78,6 +78,37 @@ def test_a_missing_gap_has_no_value(show):
     expect(page.locator("#bars")).to_be_empty()
 
 
+def test_a_gap_without_a_standard_error_has_no_interval(show):
+    gaps = pd.DataFrame({"component": "a0.h0", "method": ["mean", "optimal"], "gap": [0.25, 0.5]})
+    page = show(viz.head_explorer(gaps.assign(stderr=[np.nan, 0.01])))
+    expect(page.locator("#bars .heading")).to_have_text(["Mean0.25", "Optimal0.5 ± 0.02"])
+    expect(page.locator("#bars .interval")).to_have_count(1)
+    expect(page.locator("#bars .note").first).to_have_text("Below optimal, with no interval to judge by.")
+
+
+def test_a_method_without_a_style_is_shown_under_its_own_name(show):
+    gaps = pd.DataFrame({"component": "a0.h0", "method": ["median", "optimal"], "gap": [0.75, 0.5]})
+    page = show(viz.head_explorer(gaps.assign(stderr=0.01)))
+    page.select_option("#method", label="median")
+    expect(page.get_by_title("a0.h0: gap 0.75")).to_be_visible()
+    expect(page.locator("#bars .method").last).to_have_text("median0.75 ± 0.02")
+
+
+def test_a_circuit_needs_neither_a_known_search_nor_a_standard_error(show):
+    point = {
+        "ablation": "median",
+        "search": "greedy",
+        "edges": 1,
+        "gap": 0.5,
+        "stderr": np.nan,
+        "circuit": "a",
+    }
+    page = show(viz.circuit_explorer({"IOI": pd.DataFrame([point])}, lambda *_: ["input->logits"], {}, 2, 2))
+    expect(page.locator("#ablation")).to_have_text("median")
+    expect(page.locator("#point")).to_have_text("greedy, 1 edges")
+    expect(page.locator("#facts")).to_contain_text("Gap 0.5 nats (no interval)")
+
+
 def test_a_metric_is_rounded_once_and_a_missing_one_has_no_value(show):
     keys = {"lens": ["oca", "tuned"], "layer": 4, "intervention": "perturb_random"}
     responses = pd.DataFrame(keys | {"model_shift": 0.2, "lens_shift": 0.1})

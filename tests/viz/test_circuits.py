@@ -35,6 +35,15 @@ def test_under_one_ablation_only_ugs_has_its_colour_and_the_axis_names_it(fronti
     assert ax.get_ylabel().startswith("CF gap")
 
 
+def test_a_search_and_an_ablation_without_styles_are_drawn_under_their_own_names(frontier):
+    figure = viz.plot_frontier(frontier.replace({"ugs": "greedy", "cf": "median"}))
+    assert [text.get_text() for text in figure.legends[0].texts] == ["Mean", "median", "greedy", "Hand-found"]
+    curve = figure.axes[0].lines[0]
+    assert list(curve.get_ydata()) == [0.4, 0.1]
+    assert curve.get_linestyle() != "None"
+    assert curve.get_color() not in {style.color for style in viz.STYLES.values()}
+
+
 def test_the_sizes_that_were_asked_for_are_the_ticks(frontier):
     assert sorted(viz.plot_frontier(frontier).axes[0].get_xticks()) == [100, 235, 400]
 

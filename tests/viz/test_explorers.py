@@ -17,8 +17,15 @@ def data_of(frame):
 def test_head_explorer_carries_each_gap_with_its_interval(gaps):
     data = data_of(viz.head_explorer(gaps[gaps["method"].isin(["optimal", "mean"])][::-1]))
     assert data["methods"] == ["mean", "optimal"]
-    assert np.allclose(data["cells"]["m0"]["mean"], [4, 1.96593 * 0.4])
+    assert np.allclose(data["gaps"]["m0"]["mean"], [4, 1.96593 * 0.4])
     assert [method for method, style in data["styles"].items() if not style["total"]] == ["cf"]
+
+
+def test_a_missing_standard_error_gives_a_missing_interval(gaps):
+    assert data_of(viz.head_explorer(gaps.assign(stderr=np.nan)))["gaps"]["m0"]["mean"] == [4, None]
+    kl = pd.DataFrame({"lens": ["oca"], "layer": 3, "kl": 0.5, "stderr": np.nan, "n": 1})
+    (panel,) = data_of(viz.kl_explorer({"GPT-2": kl}))["panels"]
+    assert panel["lines"]["oca"] == [[3, 0.5, None, None]]
 
 
 def test_token_explorer_lays_guesses_out_by_layer_and_position():
@@ -26,8 +33,8 @@ def test_token_explorer_lays_guesses_out_by_layer_and_position():
         ("oca", layer, at, layer + at / 10, [f"{layer}{at}"], [0.12345]) for layer in (3, 10) for at in (1, 0)
     ]
     guesses = pd.DataFrame(rows, columns=["lens", "layer", "position", "kl", "tokens", "probabilities"])
-    cells = data_of(viz.token_explorer(["a", "</script>"], guesses))["cells"]
-    assert cells["oca"]["10"] == [[10, ["100"], [0.12345]], [10.1, ["101"], [0.12345]]]
+    predictions = data_of(viz.token_explorer(["a", "</script>"], guesses))["predictions"]
+    assert predictions["oca"]["10"] == [[10, ["100"], [0.12345]], [10.1, ["101"], [0.12345]]]
 
 
 def test_response_explorer_pairs_each_lenss_dots_with_its_metrics():

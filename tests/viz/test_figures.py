@@ -36,9 +36,34 @@ def test_plot_gaps_keeps_every_gap_in_view(values):
     assert low < min(values) <= max(values) < high
 
 
+def test_a_gap_without_a_standard_error_has_no_interval():
+    table = pd.DataFrame(
+        {"component": ["m0", "m1"], "method": "mean", "gap": [2, 1], "stderr": [0.1, np.nan]}
+    )
+    (bars,) = viz.plot_gaps(table).axes[0].containers
+    dots, _, (intervals,) = bars
+    assert list(dots.get_xdata()) == [2, 1]
+    assert [len(ends) for ends in intervals.get_segments()] == [2, 0]
+
+
+def test_a_method_without_a_style_comes_last_under_its_own_name_and_keeps_its_colour(gaps):
+    gaps = gaps.replace("mean", "median")
+    bars = viz.plot_gaps(gaps).axes[0].containers
+    assert [each.get_label() for each in bars] == ["Zero", "Resample", "CF-mean", "Optimal", "CF", "median"]
+    color = bars[-1][0].get_color()
+    assert color not in {style.color for style in viz.STYLES.values()}
+    (alone,) = viz.plot_curves(pd.DataFrame({"median": [1, 2]}), "x").axes[0].lines
+    assert (alone.get_label(), alone.get_color()) == ("median", color)
+
+    assert viz.scatter_matrix(gaps).axes[-1].texts[0].get_text() == "median"
+    assert row_names(viz.plot_split({"median": 2, "optimal": 1}).axes[0]) == ["Optimal", "median"]
+    # Nothing says that it is a total ablation, so the best constant is not held against it.
+    strips, shares = viz.plot_claim(gaps).axes
+    assert row_names(strips)[-1] == "another value\n(median)"
+    assert row_names(shares) == ["Zero", "Resample", "CF-mean"]
+
+
 def test_tables_that_cannot_be_drawn_are_refused(gaps):
-    with pytest.raises(ValueError, match="Unknown method 'median'"):
-        viz.plot_gaps(gaps.replace("mean", "median"))
     with pytest.raises(ValueError, match="empty"):
         viz.plot_gaps(gaps.head(0))
     with pytest.raises(ValueError, match="lacks"):

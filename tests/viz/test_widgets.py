@@ -40,6 +40,12 @@ def test_tokens_and_refusals_are_shown_as_text(parts):
     assert result.value.startswith("<p>The twin of &lt;i&gt;</p>")
 
 
+def test_a_method_without_a_style_is_offered_under_its_own_name():
+    _, menus, result = viz.prediction_widget(predict, "hi", 1, 1, ["median"]).children
+    assert menus.children[-1].label == "median"
+    assert "median ablation" in result.value
+
+
 def test_an_error_on_the_first_call_fails_the_notebook():
     with pytest.raises(ValueError, match="Cannot read"):
         viz.prediction_widget(predict, "<bad>", 1, 1, ["mean"])

@@ -122,8 +122,8 @@ function showPoint() {
   const known = Object.keys(task().roles);
   const overlap = known.length && search !== "manual" ? `, and ${used.filter((head) => known.includes(head)).length} of the ${known.length} hand-found ones` : "";
   $("facts").replaceChildren(
-    el("b", {}, `Gap ${number(gap)} ± ${Number(margin.toPrecision(2))} nats`),
-    ` (95% interval) with ${edges} edges. It uses ${used.length} heads${overlap}.`,
+    el("b", {}, `Gap ${plusOrMinus(gap, margin)} nats`),
+    ` (${margin === null ? "no" : "95%"} interval) with ${edges} edges. It uses ${used.length} heads${overlap}.`,
   );
   nodes.sort((a, b) => place(b)[1] - place(a)[1] || place(a)[0] - place(b)[0]);
   offer("node", [["", "all nodes"], ...nodes.map((node) => [node, node])]);

@@ -35,6 +35,9 @@ function estimate([value, from, to], write) {
   return [el("b", {}, write(value)), ` (${interval})`];
 }
 
+// A gap, and the half-width of its interval unless that is null.
+const plusOrMinus = (gap, margin) => (margin === null ? number(gap) : `${number(gap)} ± ${number(+margin.toPrecision(2))}`);
+
 // The index of the number that is closest to `target`.
 function nearest(numbers, target) {
   const distances = numbers.map((each) => Math.abs(each - target));

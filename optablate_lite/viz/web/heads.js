@@ -1,8 +1,8 @@
-// cells[component][method] is [gap, half-width of its 95% interval].
-const { cells, methods, styles, unit } = DATA;
+// gaps[component][method] is [gap, half-width of its 95% interval]. Without an interval, the second is null.
+const { gaps, methods, styles, unit } = DATA;
 $("unit").textContent = unit;
-const names = Object.keys(cells);
-const gapOf = (name, method) => cells[name][method]?.[0] ?? NaN;
+const names = Object.keys(gaps);
+const gapOf = (name, method) => gaps[name][method]?.[0] ?? NaN;
 const spoofing = (name, method) => gapOf(name, method) - gapOf(name, "optimal");
 const splits = (method) => styles[method].total && method !== "optimal" && methods.includes("optimal");
 
@@ -45,7 +45,7 @@ function drawMap() {
   for (const layer of layers) {
     $("map").append(el("span", {}, `${layer}`));
     for (const name of heads.map((head) => nameAt(layer, head))) {
-      if (name in cells) buttons[name] = el("button", { tabIndex: -1, onclick: () => select(name) });
+      if (name in gaps) buttons[name] = el("button", { tabIndex: -1, onclick: () => select(name) });
       $("map").append(buttons[name] ?? el("span"));
     }
   }
@@ -71,26 +71,28 @@ function paint() {
 }
 
 function explain(name, method) {
-  if (!styles[method].total) return "Depends on the prompt, so it has no such split.";
+  if (styles[method].total === false) return "Depends on the prompt, so it has no such split.";
   if (!splits(method) || Number.isNaN(spoofing(name, method))) return "";
   const share = QUANTITIES.share.of(name, method);
   if (spoofing(name, method) >= 0) {
     return `Spoofing ${number(spoofing(name, method))}${share <= 1 ? `, ${percent(share)} of the gap` : ""}`;
   }
-  const overlap = -spoofing(name, method) <= cells[name][method][1] + cells[name].optimal[1];
+  const margins = [gaps[name][method][1], gaps[name].optimal[1]];
+  if (margins.includes(null)) return "Below optimal, with no interval to judge by.";
+  const overlap = -spoofing(name, method) <= margins[0] + margins[1];
   return overlap ? "Below optimal, but their intervals overlap." : "Below optimal: a better constant exists.";
 }
 
 function drawBars(name) {
-  const present = methods.filter((method) => method in cells[name]);
-  const ends = present.map((method) => cells[name][method]).flatMap(([gap, margin]) => [gap - margin, gap + margin]);
+  const present = methods.filter((method) => method in gaps[name]);
+  const ends = present.map((method) => gaps[name][method]).flatMap(([gap, margin]) => [gap - margin, gap + margin]);
   const [from, to] = [Math.min(0, ...ends), Math.max(0, ...ends)];
   const width = (length) => `${(100 * length) / (to - from || 1)}%`;
   const span = (a, b, style, className = "") =>
     el("i", { className, style: `left: ${width(Math.min(a, b) - from)}; width: ${width(Math.abs(b - a))}; ${style}` });
 
   const rows = present.map((method) => {
-    const [[gap, margin], { label, color }] = [cells[name][method], styles[method]];
+    const [[gap, margin], { label, color }] = [gaps[name][method], styles[method]];
     const floor = gapOf(name, "optimal");
     const parts =
       splits(method) && gap >= floor
@@ -99,8 +101,8 @@ function drawBars(name) {
     return el(
       "div",
       { className: "method" },
-      el("div", { className: "heading" }, el("b", {}, label), `${number(gap)} ± ${number(+margin.toPrecision(2))}`),
-      el("div", { className: "track" }, ...parts, span(gap - margin, gap + margin, "", "interval")),
+      el("div", { className: "heading" }, el("b", {}, label), plusOrMinus(gap, margin)),
+      el("div", { className: "track" }, ...parts, margin === null ? "" : span(gap - margin, gap + margin, "", "interval")),
       el("div", { className: "note" }, explain(name, method)),
     );
   });
@@ -123,7 +125,7 @@ $("map").onkeydown = (event) => {
   let [row, column] = [layers.indexOf(places[selected][0]), heads.indexOf(places[selected][1])];
   while ((row += down) in layers && (column += across) in heads) {
     const name = nameAt(layers[row], heads[column]);
-    if (!(name in cells)) continue;
+    if (!(name in gaps)) continue;
     select(name);
     return buttons[name].focus();
   }

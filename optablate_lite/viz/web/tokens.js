@@ -1,13 +1,13 @@
-// cells[lens][layer][position] is [KL from the model, its likeliest tokens, their probabilities].
-const { tokens, cells, looks } = DATA;
+// predictions[lens][layer][position] is [KL from the model, its likeliest tokens, their probabilities].
+const { tokens, predictions, looks } = DATA;
 const MOST = 6; // nats, at the dark end of the scale
 const shown = (token) => token.replaceAll("\n", "↵").replace(/^ /, "·");
-const [output] = Object.values(cells.model);
+const [output] = Object.values(predictions.model);
 let [row, column] = [null, tokens.length - 1];
 let rows, buttons;
 
 function drawGrid() {
-  rows = [...Object.entries(cells[$("lens").value]), ["Model", output]];
+  rows = [...Object.entries(predictions[$("lens").value]), ["Model", output]];
   buttons = rows.map(([layer, along], i) =>
     along.map(([kl, [best]], j) => {
       const place = Math.sqrt(Math.max(kl, 0) / MOST);
@@ -39,10 +39,10 @@ function select(i, j) {
     const chosen = button === buttons[row][column];
     Object.assign(button, { tabIndex: chosen ? 0 : -1, ariaPressed: `${chosen}` });
   }
-  const [layer, { [column]: cell }] = rows[row];
+  const [layer, { [column]: prediction }] = rows[row];
   const look = looks[$("lens").value];
-  const own = layer === "Model" ? [] : [likeliest(`${look.label}, layer ${layer}`, cell, inTheme(look.color))];
-  $("name").textContent = `After “${tokens[column].trim()}”${own.length ? `: KL ${number(cell[0])} nats` : ""}`;
+  const own = layer === "Model" ? [] : [likeliest(`${look.label}, layer ${layer}`, prediction, inTheme(look.color))];
+  $("name").textContent = `After “${tokens[column].trim()}”${own.length ? `: KL ${number(prediction[0])} nats` : ""}`;
   $("tops").replaceChildren(...own, likeliest("The model", output[column], "var(--ink)"));
 }
 
@@ -53,7 +53,7 @@ $("guesses").onkeydown = (event) => {
   buttons[row][column].focus();
 };
 
-offer("lens", Object.keys(looks).filter((name) => name in cells).map((name) => [name, looks[name].label]));
+offer("lens", Object.keys(looks).filter((name) => name in predictions).map((name) => [name, looks[name].label]));
 $("lens").onchange = drawGrid;
 drawScale("KL from the model: 0", `≥ ${MOST} nats`);
 drawGrid();
