@@ -1,1 +1,1 @@
-"""The six ablation methods, and the sweep over components."""
+"""Ablating heads, MLPs and hook points: the six methods, the fit of the best constant, and the gaps."""

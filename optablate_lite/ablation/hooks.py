@@ -1,85 +1,154 @@
-"""Any ablation as plain TransformerLens hooks, which refuse a forward pass that they would get wrong.
+"""A finished run's ablations as plain TransformerLens hooks, which refuse a pass that they would get wrong.
 
 A replacement belongs to a position, counted from BOS. So the hooks check the token ids for exactly one BOS,
-the attention pattern for a key-value cache, and the component's value at BOS for the right model.
+the attention pattern for a key-value cache, and the target's value at BOS for the right model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
+from numpy.typing import NDArray
 from torch import Tensor
 
-from optablate_lite.ablation.constants import Constant, at_positions
+from optablate_lite.ablation.methods import Constant, RandomDonor, at_positions
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.task import Prompt, Task, mean_prompts, without_strays
 from optablate_lite.engine.batch import Tokens, pack
-from optablate_lite.engine.clean import CleanRun
-from optablate_lite.engine.components import Component
-from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.plain import Hooks, Values, replacing
-from optablate_lite.engine.targets import Member, hook_point
+from optablate_lite.engine.plain import Hook, Hooks, PaddedValue, replacing
+from optablate_lite.engine.targets import (
+    CleanRun,
+    Component,
+    Member,
+    Target,
+    hook_point,
+    members,
+    parse_target,
+)
 from optablate_lite.engine.torch_state import default_torch_state
+from optablate_lite.runs.binding import Binding
 
 _TOKENS = "embed.hook_in"
 _FIRST_PATTERN = "blocks.0.attn.hook_pattern"
-
 _ADVICE = "Use task.tokenize, pad a batch on the right, and use no key-value cache."
 
 
-def token_guard(bos: int | None) -> Hooks:
-    """A hook that refuses prompts unless each starts with one `bos`, which is None where it is not known."""
-    return [(_TOKENS, partial(_check_tokens, bos))]
+def targets_of(manifest: Mapping[str, Any]) -> dict[str, Target]:
+    """What an ablation run replaced, by name."""
+    parsed = {name: parse_target(name) for name in manifest["options"]["components"]}
+    return {name: target for name, target in parsed.items() if target is not None}
 
 
-def cache_guard(has_attention: bool) -> Hooks:
-    """A hook that refuses tokens which continue a key-value cache, even if the first of them is BOS.
-
-    Unless the model is known to have attention, a filter picks the hook point, which may then be absent.
-    """
-    where: Any = _FIRST_PATTERN if has_attention else _is_first_pattern
-    return [(where, _check_pattern)]
-
-
-def constant_hooks(component: Member, constant: Constant, bias: Tensor | None, bos_known: bool) -> Hooks:
-    """A hook that puts in `constant`. `bias` is a head's value bias, where the model has not folded it."""
-
-    def replacement(own: Values) -> Values:
-        shifted = constant.to(own.device)
-        if bias is not None:
-            shifted = shifted + bias.to(own.device)
-        _check_start(component, own[:, 0], shifted[0], bos_known)
-        positions = torch.arange(own.shape[1], device=own.device)
-        return at_positions(shifted, positions).to(own.dtype).expand_as(own)
-
-    return replacing(hook_point(component), replacement)
-
-
-def donor_hooks(
-    engine: Engine, component: Component, donor: Callable[[Tokens], Tokens], bias: Tensor | None
+@default_torch_state()
+def ablation_hooks(
+    manifest: Mapping[str, Any], binding: Binding | None, key: str, constant: NDArray[np.float32] | None
 ) -> Hooks:
-    """One hook sees which prompts are running, and the other puts in the value from their donors."""
+    """Make the hooks for `component/method`, after those that check what the model is run on.
+
+    Without a `binding`, hooks assume compatibility mode, and only constants have them.
+    """
+    name, method = key.split("/")
+    parts = members(targets_of(manifest)[name])
+    bos = _bos(manifest, binding)
+    # Under plain hooks the model may have no attention, so a filter picks that hook point if it is there.
+    pattern: Any = _is_first_pattern if manifest["options"].get("plain_hooks") else _FIRST_PATTERN
+    hooks: Hooks = [(_TOKENS, partial(_check_tokens, bos)), (pattern, _check_pattern)]
+    if constant is None:
+        return hooks + [hook for part in parts for hook in _donor_hooks(manifest, binding, part, method)]
+    widths = manifest["options"].get("widths", {name: constant.shape[1]})
+    values = torch.tensor(constant).split([widths[str(part)] for part in parts], dim=1)
+    for part, value in zip(parts, values, strict=True):
+        hooks.append(_constant_hook(part, _in_model_terms(binding, part, value), bos_known=bos is not None))
+    return hooks
+
+
+def _bos(manifest: Mapping[str, Any], binding: Binding | None) -> int | None:
+    """The id of the BOS token. A manifest may lack it, and then only the model's tokeniser can tell."""
+    bos: int | None = manifest["model"].get("bos")
+    if bos is None and binding is not None and binding.model.tokenizer is not None:
+        return Encoder(binding.model).bos
+    return bos
+
+
+def _in_model_terms(binding: Binding | None, member: Member, value: Tensor) -> Tensor:
+    """Give a head's z its value bias back, where the model has not folded that away as the engine has."""
+    if (
+        binding is None
+        or not binding.value_biases
+        or not isinstance(member, Component)
+        or member.head is None
+    ):
+        return value
+    return value + binding.value_biases[member.layer][member.head].to(value.device)
+
+
+def _constant_hook(member: Member, constant: Constant, bos_known: bool) -> Hook:
+    def replacement(own: PaddedValue) -> PaddedValue:
+        on_device = constant.to(own.device)
+        _check_start(member, own[:, 0], on_device[0], bos_known)
+        positions = torch.arange(own.shape[1], device=own.device)
+        return at_positions(on_device, positions).to(own.dtype).expand_as(own)
+
+    return replacing(hook_point(member), replacement)
+
+
+def _donor_hooks(manifest: Mapping[str, Any], binding: Binding | None, member: Member, method: str) -> Hooks:
+    """Make one hook that sees which prompts are running, and one that puts in their donors' values."""
+    if manifest["options"].get("plain_hooks") or not isinstance(member, Component):
+        raise ValueError(
+            f"Hooks for {method!r} run other prompts on the engine, which this run could not use."
+        )
+    if binding is None or binding.task is None:
+        raise ValueError(f"Hooks for {method!r} run other prompts. Give `load_run` the model and the task.")
+    engine = binding.engine
+    donor = _donor_of_tokens(manifest, binding.task, method)
     running: list[Tokens] = []
 
     def watch(tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
         running[:] = map(tuple, tokens.tolist())
 
-    def replacement(own: Values) -> Values:
+    def replacement(own: PaddedValue) -> PaddedValue:
         if not running:
-            raise ValueError(f"The hooks for {component} need the prompts. Run the model on tokens.")
+            raise ValueError(f"The hooks for {member} need the prompts. Run the model on tokens.")
         prompts = running.copy()
         running.clear()  # so that a later pass, which starts from a residual stream, cannot use them
         with default_torch_state(), torch.no_grad():
             batch = pack([donor(tokens) for tokens in prompts], engine.device)
-            values = batch.padded(CleanRun(engine, batch).value(component))
-        if bias is not None:
-            values = values + bias
-        values = values.to(own.device)
-        _check_start(component, own[:, 0], values[0, 0], bos_known=True)
+            values = batch.padded(CleanRun(engine, batch).value(member))
+        values = _in_model_terms(binding, member, values).to(own.device)
+        _check_start(member, own[:, 0], values[0, 0], bos_known=True)
         padding = own[:, values.shape[1] :]
         return torch.cat([values.to(own.dtype), padding], dim=1)
 
-    return [(_TOKENS, watch), *replacing(hook_point(component), replacement)]
+    return [(_TOKENS, watch), replacing(member.hook_point, replacement)]
+
+
+def _donor_of_tokens(manifest: Mapping[str, Any], task: Task, method: str) -> Callable[[Tokens], Tokens]:
+    """The run's own donor, for prompts that come as tokens and may be padded."""
+    if method not in ("resample", "cf"):
+        raise ValueError(f"The method {method!r} has no constant, and only resample and cf have other hooks.")
+    counts = manifest["samples"]
+    tokenizer = task.encoder.tokenizer
+    for_means = mean_prompts(without_strays(task) if "strays" in counts else task, counts["means"])
+    random_donor = RandomDonor([prompt.tokens for prompt in for_means], manifest["seed"])
+    listed = [*for_means, *task.validation[: counts["validation"]], *task.test[: counts["test"]]]
+    counterfactuals = {prompt.tokens: prompt.counterfactual for prompt in listed}
+
+    def donor(tokens: Tokens) -> Tokens:
+        while len(tokens) > 1 and tokens[-1] in (tokenizer.pad_token_id, task.encoder.bos):
+            tokens = tokens[:-1]
+        text = tokenizer.decode(tokens[1:])
+        if method == "resample":
+            return random_donor(Prompt(text, tokens))
+        counterfactual = counterfactuals.get(tokens)
+        if counterfactual is None:
+            raise ValueError(f"{text!r} is not a prompt of this run, so it has no counterfactual.")
+        return counterfactual
+
+    return donor
 
 
 def _check_tokens(bos: int | None, tokens: Int[Tensor, "prompt pos"], hook: Any) -> None:
@@ -104,22 +173,22 @@ def _check_pattern(pattern: Float[Tensor, "prompt head query key"], hook: Any) -
 
 
 def _check_start(
-    component: Member,
+    member: Member,
     found: Float[Tensor, "prompt width"],
     expected: Float[Tensor, " width"],
     bos_known: bool,
 ) -> None:
-    """The value at BOS is the same for every prompt, so it shows whether the model is the run's."""
+    """Refuse a model other than the run's. The value at BOS shows it, being the same for every prompt."""
     if found.shape[1] == len(expected):
         error = found.float() - expected
-        if hook_point(component).index is None and len(expected) > 1:
+        if hook_point(member).index is None and len(expected) > 1:
             error = error - error.mean(1, keepdim=True)  # only compatibility mode centres an MLP's output
         if error.norm(dim=1).max() <= _allowed_error(found, float(expected.norm()), bos_known):
             return
     cause = "this is another model, or it is not in compatibility mode and `load_run` was not given it"
     if not bos_known:
         cause = f"the prompts do not start with BOS (use task.tokenize), or {cause}"
-    raise ValueError(f"The hooks for {component} do not fit this run. Either {cause}.")
+    raise ValueError(f"The hooks for {member} do not fit this run. Either {cause}.")
 
 
 def _allowed_error(found: Tensor, norm: float, bos_known: bool) -> float:

@@ -1,1 +1,1 @@
-"""Run any span of a TransformerLens model fast, with values replaced."""
+"""A fast forward pass over a copy of a model's weights, and plain hooks for what it cannot do."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -9,61 +11,133 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 Tokens = tuple[int, ...]
-Heads = Float[Tensor, "row head d_head"]
+Stream = Float[Tensor, "row d_model"]  # the residual stream, or something that is added to it
+HeadVectors = Float[Tensor, "row head d_head"]  # queries, keys, values or outputs z
 
 # Enough rows for matrix products to run at full speed, and few enough that logits stay small.
 MAX_TOKENS = 1536
 MAX_PROMPTS = 128
 
 
+class TokenRows(Protocol):
+    """What a block needs to know of the tokens that it runs on. Each token is one *row* of an activation."""
+
+    @property
+    def positions(self) -> Int[Tensor, " row"]:
+        """Each row's position in its prompt, where BOS is 0."""
+
+    @property
+    def scored(self) -> Int[Tensor, " scored"]:
+        """The rows whose predictions are wanted."""
+
+    def attend(self, layer: int, q: HeadVectors, k: HeadVectors, v: HeadVectors, only_scored: bool) -> Tensor:
+        """Compute causal attention's z. With `only_scored`, `q` and the result have just the scored rows."""
+
+
 @dataclass(frozen=True)
 class Batch:
-    """One *row* for each distinct prefix of some prompts.
+    """Some prompts, with one row for each distinct prefix.
 
     A causal model's activations at a token depend only on the prefix that ends there, so prompts that
-    open alike share rows. Activations are `[row, width]`; only attention looks at the padded grid.
+    open alike share rows. Activations are `[row, width]`, and only attention looks at the padded grid.
     """
 
     tokens: Int[Tensor, " row"]
     positions: Int[Tensor, " row"]
-    cells: Int[Tensor, " row"]  # where in the flattened grid each row first appears
     grid: Int[Tensor, "prompt pos"]  # the row at each position; past its end, a prompt repeats its last
     real: Bool[Tensor, "prompt pos"]  # False on that padding
+    first_places: Int[Tensor, " row"]  # where in the flattened grid each row first appears
+    scored_positions: Int[Tensor, "prompt most_scored"]  # padded with -1
 
     @property
     def last(self) -> Int[Tensor, " prompt"]:
+        """The row of each prompt's last token."""
         return self.grid[:, -1]
 
+    @cached_property
+    def scored(self) -> Int[Tensor, " scored"]:
+        """The rows whose predictions are wanted, prompt by prompt."""
+        rows = self.grid.gather(1, self.scored_positions.clamp(min=0))
+        return rows.flatten()[self._scored_places]
+
+    @cached_property
+    def _scored_places(self) -> Int[Tensor, " scored"]:
+        """The places in the flattened `scored_positions` that are not padding."""
+        return (self.scored_positions.flatten() >= 0).nonzero()[:, 0]
+
     def padded(self, rows: Tensor) -> Tensor:
-        """`[row, ...]` as `[prompt, pos, ...]`."""
+        """Lay `[row, ...]` out as `[prompt, pos, ...]`."""
         return rows.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape)
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, last_only: bool) -> Heads:
-        k, v = (self.padded(x).transpose(1, 2) for x in (k, v))
-        if last_only:
-            return scaled_dot_product_attention(q[:, :, None], k, v, self.real[:, None, None])[:, :, 0]
-        z = scaled_dot_product_attention(self.padded(q).transpose(1, 2), k, v, is_causal=True)
-        return z.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
+    def packed(self, padded: Tensor) -> Tensor:
+        """Gather `[prompt, pos, ...]` into `[row, ...]`."""
+        return padded.flatten(0, 1).index_select(0, self.first_places)
+
+    def attend(self, layer: int, q: HeadVectors, k: HeadVectors, v: HeadVectors, only_scored: bool) -> Tensor:
+        """Compute causal attention's z. With `only_scored`, `q` and the result have just the scored rows."""
+        keys = self.padded(k).transpose(1, 2)
+        values = self.padded(v).transpose(1, 2)
+        if only_scored:
+            return self._attend_from_scored(q, keys, values)
+        z = scaled_dot_product_attention(self.padded(q).transpose(1, 2), keys, values, is_causal=True)
+        return self.packed(z.transpose(1, 2))
+
+    def _attend_from_scored(self, q: HeadVectors, keys: Tensor, values: Tensor) -> HeadVectors:
+        shape = self.scored_positions.shape
+        queries = q.new_zeros(shape.numel(), *q.shape[1:]).index_copy(0, self._scored_places, q)
+        queries = queries.unflatten(0, shape).transpose(1, 2)
+        key_positions = torch.arange(self.grid.shape[1], device=q.device)
+        visible = key_positions <= self.scored_positions.clamp(min=0)[:, None, :, None]
+        z = scaled_dot_product_attention(queries, keys, values, visible)
+        return z.transpose(1, 2).flatten(0, 1).index_select(0, self._scored_places)
 
 
-def pack(prompts: Sequence[Tokens], device: torch.device, keys: Sequence[Tokens] | None = None) -> Batch:
-    """Pack prompts into rows. With `keys`, prompts share a row only while their keys agree as well."""
+def pack(
+    prompts: Sequence[Tokens],
+    device: torch.device,
+    keys: Sequence[Tokens] | None = None,
+    scored: Sequence[Sequence[int]] | None = None,
+) -> Batch:
+    """Pack prompts into rows.
+
+    Args:
+        keys: A number for each token. Prompts then share a row only while their keys agree as well.
+        scored: Each prompt's positions whose predictions are wanted. By default, its last.
+    """
     width = max(map(len, prompts))
-    seen: dict[tuple[int, int, int], int] = {}
-    rows: list[tuple[int, int, int]] = []
+    row_of: dict[tuple[int, int, int], int] = {}  # by the previous row, the token and the key
+    rows = []
     grid = []
     for index, (prompt, key) in enumerate(zip(prompts, keys or prompts, strict=True)):
-        row, path = -1, []
+        row = -1
+        path = []
         for position, token in enumerate(prompt):
-            row = seen.setdefault((row, token, key[position]), len(seen))
+            row = row_of.setdefault((row, token, key[position]), len(row_of))
             if row == len(rows):
                 rows.append((token, position, index * width + position))
             path.append(row)
         grid.append(path + [row] * (width - len(path)))
-    tokens, positions, cells = torch.tensor(rows, device=device).T.contiguous()
+
+    if scored is None:
+        scored = [[len(prompt) - 1] for prompt in prompts]
+    most_scored = max(map(len, scored))
+    scored_positions = [[*own, *[-1] * (most_scored - len(own))] for own in scored]
+    tokens, positions, first_places = torch.tensor(rows, device=device).T.contiguous()
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
-    real = torch.arange(width, device=device) < lengths[:, None]
-    return Batch(tokens, positions, cells, torch.tensor(grid, device=device), real)
+    return Batch(
+        tokens=tokens,
+        positions=positions,
+        grid=torch.tensor(grid, device=device),
+        real=torch.arange(width, device=device) < lengths[:, None],
+        first_places=first_places,
+        scored_positions=torch.tensor(scored_positions, device=device),
+    )
+
+
+def private_keys(prompts: Sequence[Tokens], shared: Sequence[int] | None = None) -> list[Tokens]:
+    """Keys for `pack` that give each prompt rows of its own, after its first `shared` tokens or none."""
+    starts = [0] * len(prompts) if shared is None else shared
+    return [(-1,) * start + (index,) * (len(prompts[index]) - start) for index, start in enumerate(starts)]
 
 
 def batch_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS) -> Iterator[list[int]]:
@@ -73,9 +147,11 @@ def batch_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS) -> It
     width = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):
         length = len(prompts[index])
-        if len(chosen) == max_prompts or (chosen and max(width, length) * (len(chosen) + 1) > max_tokens):
+        too_many_tokens = max(width, length) * (len(chosen) + 1) > max_tokens
+        if chosen and (too_many_tokens or len(chosen) == max_prompts):
             yield chosen
-            chosen, width = [], 0
+            chosen = []
+            width = 0
         chosen.append(index)
         width = max(width, length)
     if chosen:
@@ -91,7 +167,7 @@ def equal_length_indices(prompts: Sequence[Tokens], max_tokens: int = MAX_TOKENS
 
 
 def spread_by_length(prompts: Sequence[Tokens], count: int) -> list[Tokens]:
-    """At most `count` distinct prompts, at even steps from the shortest to the longest."""
+    """Choose at most `count` distinct prompts, at even steps from the shortest to the longest."""
     ordered = sorted(set(prompts), key=lambda prompt: (len(prompt), prompt))
     if len(ordered) <= count:
         return ordered

@@ -1,26 +1,158 @@
-"""Plain TransformerLens hooks in place of the engine: slower, but for any model and any hook point."""
+"""Plain TransformerLens hooks in place of the engine: slower, but for any model and any hook point.
+
+`clean_run` and `width` give the same answers from either, so the ablations need not know which they have.
+"""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from optablate_lite.engine.batch import MAX_TOKENS, Batch, Tokens, batch_indices, equal_length_indices
-from optablate_lite.engine.targets import HookPoint, Target, hook_point, members
-from optablate_lite.engine.weights import Model, checksum, context, fingerprint
+from optablate_lite.engine.targets import CleanRun, HookPoint, Target, Value, components, hook_point, members
+from optablate_lite.engine.torch_internals import tensor_tables
+from optablate_lite.engine.transformer import Engine, LogProbs
+from optablate_lite.engine.weights import Model, context
 
-Hooks = list[tuple[str, Callable[..., Tensor | None]]]
-Values = Float[Tensor, "prompt pos width"]
+Hook = tuple[str, Callable[..., Tensor | None]]
+Hooks = list[Hook]
+PaddedValue = Float[Tensor, "prompt pos width"]
+
+
+@dataclass(frozen=True, eq=False)
+class PlainEngine:
+    """Runs the model itself, and can ablate the hook points that have `widths`."""
+
+    model: Model
+    widths: Mapping[HookPoint, int]
+    d_vocab: int
+    pads: bool = True  # whether prompts of unequal length may share a batch
+    memory_scale: float = 1.0  # of the usual size of batches and caches
+
+    @classmethod
+    def for_targets(cls, model: Model, targets: Sequence[Target]) -> Self:
+        """Measure the targets on two short runs, and refuse any that has no value at each position."""
+        points = list(dict.fromkeys(hook_point(member) for target in targets for member in members(target)))
+        for point in points:
+            if point.name not in model.hook_dict:
+                nearest = ", ".join(difflib.get_close_matches(point.name, model.hook_dict))
+                raise ValueError(
+                    f"{model.cfg.model_name} has no hook point {point.name!r}. See `model.hook_dict`. "
+                    f"Nearest: {nearest}."
+                )
+        logits, short = _record(model, torch.ones(2, 3, dtype=torch.long), points)
+        _, long = _record(model, torch.ones(2, 5, dtype=torch.long), points)
+        widths = {
+            point: _measure_width(point, short.get(point.name), long.get(point.name)) for point in points
+        }
+        return cls(model, widths, d_vocab=logits.shape[-1])
+
+    def batches(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
+        """The indices of the prompts, in batches of a size that suits the device."""
+        split = batch_indices if self.pads else equal_length_indices
+        return split(prompts, int(self.memory_scale * MAX_TOKENS))
+
+    def predict(self, batch: Batch) -> LogProbs:
+        """The unedited model's log-probabilities at the scored rows."""
+        return PlainRun(self, batch).log_probs()
+
+    @property
+    def name(self) -> str:
+        return str(self.model.cfg.model_name)
+
+    @property
+    def device(self) -> torch.device:
+        return _device(self.model)
+
+    @property
+    def context(self) -> int:
+        return context(self.model)
+
+
+class PlainRun:
+    """What `CleanRun` is to the engine."""
+
+    def __init__(self, engine: PlainEngine, batch: Batch) -> None:
+        self.engine = engine
+        self.batch = batch
+        self.nbytes = 4 * batch.grid.numel() * sum(engine.widths.values())
+        self._tokens = batch.tokens[batch.grid]
+
+    def value(self, target: Target) -> Value:
+        """The target's unablated value."""
+        points = [hook_point(member) for member in members(target)]
+        parts = [_own_part(self._recorded[point.name], point) for point in points]
+        return torch.cat([self.batch.packed(part.reshape(*self._tokens.shape, -1)) for part in parts], dim=1)
+
+    @torch.no_grad()
+    def log_probs(self) -> LogProbs:
+        """The unablated prediction."""
+        return self._predict([])
+
+    def ablated(self, target: Target, value: Value) -> LogProbs:
+        """The prediction with `value` in place of the target's own."""
+        points = [hook_point(member) for member in members(target)]
+        values = self.batch.padded(value).split([self.engine.widths[point] for point in points], dim=-1)
+
+        def fixed(replacement: PaddedValue, own: PaddedValue) -> PaddedValue:
+            return replacement
+
+        pairs = zip(points, values, strict=True)
+        return self._predict([replacing(point, partial(fixed, replacement)) for point, replacement in pairs])
+
+    @cached_property
+    def _recorded(self) -> dict[str, Tensor]:
+        return _record(self.engine.model, self._tokens, list(self.engine.widths))[1]
+
+    def _predict(self, hooks: Hooks) -> LogProbs:
+        logits = _logits(self.engine.model, self._tokens, hooks)
+        prompts, places = (self.batch.scored_positions >= 0).nonzero(as_tuple=True)
+        return logits[prompts, self.batch.scored_positions[prompts, places]].log_softmax(-1)
+
+
+AnyEngine = Engine | PlainEngine
+
+
+def clean_run(engine: AnyEngine, batch: Batch) -> CleanRun | PlainRun:
+    """The unablated run of a batch, on either kind of engine."""
+    return CleanRun(engine, batch) if isinstance(engine, Engine) else PlainRun(engine, batch)
+
+
+def width(engine: AnyEngine, target: Target) -> int:
+    """How many numbers the target's value has."""
+    if isinstance(engine, Engine):
+        return sum(component.width(engine.architecture) for component in components(target))
+    return sum(engine.widths[hook_point(member)] for member in members(target))
+
+
+def replacing(point: HookPoint, replacement: Callable[[PaddedValue], PaddedValue]) -> Hook:
+    """A hook that puts `replacement(the point's own values)` at every position but the first."""
+
+    def ablate(activation: Tensor, hook: Any) -> Tensor:
+        activation = activation.clone()
+        own = _own_part(activation, point)
+        flattened = own.detach().reshape(*own.shape[:2], -1)
+        own[:, 1:] = replacement(flattened).reshape(own.shape)[:, 1:]
+        return activation
+
+    return point.name, ablate
+
+
+def all_modules(model: Model) -> list[nn.Module]:
+    """The modules of TransformerLens's bridge and of the model under it, each once."""
+    return list(dict.fromkeys([*model.modules(), *model.original_model.modules()]))
 
 
 @contextmanager
 def without_dropout(model: Model) -> Iterator[None]:
-    modes = {module: module.training for module in [*model.modules(), *model.original_model.modules()]}
+    """Put the model in evaluation mode, and then each module back as it was."""
+    modes = {module: module.training for module in all_modules(model)}
     try:
         for module in modes:
             module.training = False
@@ -31,133 +163,65 @@ def without_dropout(model: Model) -> Iterator[None]:
 
 
 @contextmanager
-def with_ordinary_weights(model: Model) -> Iterator[None]:
+def _with_weights_for_autograd(model: Model) -> Iterator[None]:
     """Put copies in place of the weights that were made in inference mode, since autograd refuses those."""
-    modules = dict.fromkeys([*model.modules(), *model.original_model.modules()])
     swapped = [
         (table, name, tensor)
-        for module in modules
-        for table in (module._parameters, module._buffers)
+        for module in all_modules(model)
+        for table in tensor_tables(module)
         for name, tensor in table.items()
         if tensor is not None and tensor.is_inference()
     ]
     try:
         for table, name, tensor in swapped:
-            table[name] = torch.nn.Parameter(tensor.detach().clone(), requires_grad=False)
+            table[name] = nn.Parameter(tensor.detach().clone(), requires_grad=False)
         yield
     finally:
         for table, name, tensor in swapped:
             table[name] = tensor
 
 
-def part(activation: Tensor, point: HookPoint) -> Tensor:
+def _device(model: Model) -> torch.device:
+    return torch.device(next(model.parameters()).device)
+
+
+def _logits(
+    model: Model, tokens: Int[Tensor, "prompt pos"], hooks: Hooks
+) -> Float[Tensor, "prompt pos vocab"]:
+    weights = _with_weights_for_autograd(model) if torch.is_grad_enabled() else nullcontext()
+    with without_dropout(model), weights:
+        logits: Tensor = model.run_with_hooks(tokens.to(_device(model)), fwd_hooks=hooks)
+    return logits
+
+
+@torch.no_grad()
+def _record(
+    model: Model, tokens: Int[Tensor, "prompt pos"], points: Sequence[HookPoint]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the logits, and the activations at the hook points by name."""
+    activations: dict[str, Tensor] = {}
+
+    def keep(name: str, activation: Tensor, hook: Any) -> None:
+        activations[name] = activation
+
+    names = dict.fromkeys(point.name for point in points)
+    return _logits(model, tokens, [(name, partial(keep, name)) for name in names]), activations
+
+
+def _own_part(activation: Tensor, point: HookPoint) -> Tensor:
     return activation if point.index is None else activation[:, :, point.index]
 
 
-def replacing(point: HookPoint, replacement: Callable[[Values], Values]) -> Hooks:
-    """Puts `replacement(own values)` at every position but the first."""
-
-    def ablate(activation: Tensor, hook: Any) -> Tensor:
-        activation = activation.clone()
-        own = part(activation, point)
-        own[:, 1:] = replacement(own.detach().reshape(*own.shape[:2], -1)).reshape(own.shape)[:, 1:]
-        return activation
-
-    return [(point.name, ablate)]
-
-
-class PlainEngine:
-    """Runs the model itself. It refuses any of `targets` that has no value at each position."""
-
-    def __init__(self, model: Model, targets: Sequence[Target]) -> None:
-        self.model, self.device, self.context = model, next(model.parameters()).device, context(model)
-        self.name: str = model.cfg.model_name
-        self.memory_scale = 1.0  # of the usual size of batches and caches
-        self.pads = True  # whether prompts of unequal length may share a batch
-        self.points = list(dict.fromkeys(hook_point(m) for target in targets for m in members(target)))
-        for name in {point.name for point in self.points} - set(model.hook_dict):
-            like = ", ".join(difflib.get_close_matches(name, model.hook_dict))
-            raise ValueError(
-                f"{self.name} has no hook point {name!r}. See `model.hook_dict`. Nearest: {like}."
-            )
-        (logits, short), (_, long) = (self.record(torch.ones(2, n, dtype=torch.long)) for n in (3, 5))
-        self.d_vocab: int = logits.shape[-1]
-        self._widths = {
-            point: _width(point, short.get(point.name), long.get(point.name)) for point in self.points
-        }
-
-    def width(self, target: Target) -> int:
-        return sum(self._widths[hook_point(member)] for member in members(target))
-
-    def fingerprint(self) -> str:
-        """Unlike the engine's, it changes with compatibility mode, as the values at hook points do."""
-        return fingerprint(weight for weight in self.model.parameters() if weight.ndim == 2)
-
-    def checksum(self) -> list[float]:
-        return checksum(weight.detach().reshape(len(weight), -1) for weight in self.model.parameters())
-
-    def batches(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
-        """The indices of the prompts, in batches of a size that suits the device."""
-        split = batch_indices if self.pads else equal_length_indices
-        return split(prompts, int(self.memory_scale * MAX_TOKENS))
-
-    def logits(self, tokens: Int[Tensor, "prompt pos"], hooks: Hooks) -> Float[Tensor, "prompt pos vocab"]:
-        weights = with_ordinary_weights(self.model) if torch.is_grad_enabled() else nullcontext()
-        with without_dropout(self.model), weights:
-            logits: Tensor = self.model.run_with_hooks(tokens.to(self.device), fwd_hooks=hooks)
-        return logits
-
-    @torch.no_grad()
-    def record(self, tokens: Int[Tensor, "prompt pos"]) -> tuple[Tensor, dict[str, Tensor]]:
-        found: dict[str, Tensor] = {}
-
-        def keep(name: str, activation: Tensor, hook: Any) -> None:
-            found[name] = activation
-
-        names = dict.fromkeys(point.name for point in self.points)
-        return self.logits(tokens, [(name, partial(keep, name)) for name in names]), found
-
-
-class PlainRun:
-    """What `CleanRun` is to the engine."""
-
-    def __init__(self, engine: PlainEngine, batch: Batch) -> None:
-        self.engine, self.batch, self._tokens = engine, batch, batch.tokens[batch.grid]
-        self.nbytes = 4 * batch.grid.numel() * sum(map(engine.width, engine.points))
-
-    @cached_property
-    def _recorded(self) -> dict[str, Tensor]:
-        return self.engine.record(self._tokens)[1]
-
-    def value(self, target: Target) -> Float[Tensor, "row width"]:
-        parts = [part(self._recorded[point.name], point) for point in map(hook_point, members(target))]
-        return torch.cat([x.reshape(self._tokens.numel(), -1)[self.batch.cells] for x in parts], dim=1)
-
-    @torch.no_grad()
-    def log_probs(self) -> Float[Tensor, "prompt vocab"]:
-        return self._last([])
-
-    def ablated(self, target: Target, value: Float[Tensor, "row width"]) -> Float[Tensor, "prompt vocab"]:
-        points = [hook_point(member) for member in members(target)]
-        values = self.batch.padded(value).split([self.engine.width(point) for point in points], dim=-1)
-        hooks = [replacing(point, lambda _, x=x: x)[0] for point, x in zip(points, values, strict=True)]  # type: ignore[misc]
-        return self._last(hooks)
-
-    def _last(self, hooks: Hooks) -> Float[Tensor, "prompt vocab"]:
-        logits = self.engine.logits(self._tokens, hooks)
-        return logits[torch.arange(len(logits)), self.batch.positions[self.batch.last]].log_softmax(-1)
-
-
-def _width(point: HookPoint, short: Tensor | None, long: Tensor | None) -> int:
-    """From its activations on two prompts of 3 tokens, and on two of 5."""
+def _measure_width(point: HookPoint, short: Tensor | None, long: Tensor | None) -> int:
+    """Find a hook point's width from its activations on two prompts of 3 tokens, and on two of 5."""
     if short is None or long is None:
         raise ValueError(f"The model does not call {point.name}. Some hook points must be switched on first.")
-    if not short.is_floating_point() or (short.shape, long.shape) != tuple(
-        (2, n, *short.shape[2:]) for n in (3, 5)
-    ):
+    rest = short.shape[2:]
+    if not short.is_floating_point() or short.shape != (2, 3, *rest) or long.shape != (2, 5, *rest):
         raise ValueError(
             f"Cannot ablate {point.name}: it does not hold real numbers laid out as [prompt, position, ...]."
         )
-    if point.index is not None and point.index >= (size := short.shape[2] if short.ndim > 2 else 0):
+    size = rest[0] if rest else 0
+    if point.index is not None and point.index >= size:
         raise ValueError(f"Unknown component {str(point)!r}. Its index must be below {size}.")
-    return part(short, point)[0, 0].numel()
+    return _own_part(short, point)[0, 0].numel()

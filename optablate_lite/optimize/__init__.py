@@ -1,1 +1,1 @@
-"""The training loop for constants, and the fast start."""
+"""The training loop, its optimisers, and the Fisher expansion that gives a fit its fast start."""

@@ -1,8 +1,15 @@
-"""The fast start: the constant that minimises a second-order expansion of the KL gap.
+"""The second-order expansion of a KL gap, whose minimum is found by one linear regression.
 
-Near the full model, Δ(a) ≈ ½ E[(a − A(x))ᵀ F(x) (a − A(x))], where F(x) is the Fisher information of the
-prediction with respect to the value A. Back-propagating a `probe` gives a gradient g with E[ggᵀ] = F(x), at
-every component at once. So Δ(mean + d) ≈ ½ E[(gᵀd − y)²] with y = gᵀ(A(x) − mean): a linear regression.
+Replace a component's value A(x) by a constant a. Near the full model, the gap is
+
+    Δ(a) ≈ ½ E[(a − A(x))ᵀ F(x) (a − A(x))],
+
+where F(x) is the Fisher information of the prediction with respect to that value. Back-propagating a random
+`probe` gives a gradient g with E[ggᵀ] = F(x), at every component at once. So for a = mean + d,
+
+    Δ ≈ ½ E[(gᵀd − y)²], with y = gᵀ(A(x) − mean),
+
+and the best d is the regression of y on g. One prompt with one probe gives one *sample* (g, y).
 """
 
 from collections.abc import Sequence
@@ -14,84 +21,111 @@ from torch import Tensor
 
 # The ridge penalty, in units of one gradient's mean squared length. Chosen on IOI's validation prompts.
 RIDGE = 0.3
+_NEGLIGIBLE = 1e-7  # an eigenvalue below this share of the largest is rounding error
 
-# What a regression keeps of its samples: sums if it has few unknowns, else the first samples themselves.
-Statistics = dict[str, Tensor]
+ProbeGradients = Float[Tensor, "sample unknown"]  # g
+Effects = Float[Tensor, " sample"]  # y
 
 
 def probe(
     log_probs: Float[Tensor, "prompt vocab"], generator: torch.Generator
 ) -> Float[Tensor, "prompt vocab"]:
-    """A random gradient for the log-probabilities, whose covariance at the logits is the Fisher matrix."""
+    """Draw ±√p for each token, as a gradient for the log-probabilities.
+
+    Back-propagated to the logits, its covariance is diag(p) − ppᵀ, which is their Fisher matrix.
+    """
     signs = torch.randint(2, log_probs.shape, generator=generator, dtype=torch.int8).mul_(2).sub_(1)
     return (log_probs.detach() / 2).exp_().mul_(signs.to(log_probs.device))
 
 
-def empty_statistics(unknowns: int, rows: int | None, device: torch.device) -> Statistics:
-    """Room for sums over any number of samples or, given `rows`, for that many samples."""
-    with device:
-        if rows is not None:
-            return {"rows": torch.zeros(rows, unknowns, dtype=torch.bfloat16), "targets": torch.zeros(rows)}
-        return {
-            "gram": torch.zeros(unknowns, unknowns),
-            "moment": torch.zeros(unknowns),
-            "squares": torch.zeros(()),
-        }
-
-
-def add_samples(
-    statistics: Statistics, seen: int, g: Float[Tensor, "sample unknown"], y: Float[Tensor, " sample"]
-) -> None:
-    """Take in more samples, after the `seen` that came before."""
-    if "gram" in statistics:
-        statistics["gram"].addmm_(g.T, g)
-        statistics["moment"].addmv_(g.T, y)
-        statistics["squares"].add_(y @ y)
-    else:
-        for name, new in (("rows", g), ("targets", y)):
-            room = statistics[name][seen : seen + len(new)]
-            room.copy_(new[: len(room)])
-
-
-def filled(statistics: Statistics, seen: int) -> Statistics:
-    """Without the room for samples that never came."""
-    return statistics if "gram" in statistics else {name: kept[:seen] for name, kept in statistics.items()}
-
-
-def combine(parts: Sequence[Statistics]) -> Statistics:
-    """The statistics of all the parts' samples, in order."""
-    if "gram" in parts[0]:
-        return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
 @dataclass(frozen=True)
 class Expansion:
-    """Δ(mean + d) ≈ gap − pullᵀVd + ½ Σ curvature · (Vd)², where V holds the `directions`."""
+    """Δ(mean + d) ≈ gap − pullᵀVd + ½ Σ eigenvalues · (Vd)², where the rows of V are F's `eigenvectors`."""
 
-    directions: Float[Tensor, "direction unknown"]  # orthonormal
-    curvature: Float[Tensor, " direction"]
-    pull: Float[Tensor, " direction"]
-    gap: float
+    eigenvectors: Float[Tensor, "direction unknown"]
+    eigenvalues: Float[Tensor, " direction"]
+    pull: Float[Tensor, " direction"]  # V E[yg]
+    gap: float  # ½ E[y²], the estimate of the mean's own gap
     samples: int
 
-    def shift(self, prompts: int) -> Float[Tensor, " unknown"]:
+    def best_shift(self, prompts: int) -> Float[Tensor, " unknown"]:
         """The d that ridge regression gives, if the samples came from so many different prompts."""
-        ridge = RIDGE * self.curvature.sum() / prompts
-        return (self.pull / (self.curvature + ridge)) @ self.directions
+        ridge = RIDGE * self.eigenvalues.sum() / prompts
+        return (self.pull / (self.eigenvalues + ridge)) @ self.eigenvectors
 
 
-def expand(statistics: Statistics, seen: int) -> Expansion:
-    if "gram" in statistics:
-        values, vectors = torch.linalg.eigh(statistics["gram"].double())
-        kept = values > 1e-7 * values.max()
-        directions = vectors.T[kept].float()
-        moment, squares, samples = statistics["moment"], statistics["squares"], seen
-    else:
-        g, y = statistics["rows"][:seen].float(), statistics["targets"][:seen]
-        values, vectors = torch.linalg.eigh((g @ g.T).double())
-        kept = values > 1e-7 * values.max()
-        directions = (vectors[:, kept] / values[kept].sqrt()).T.float() @ g
-        moment, squares, samples = y @ g, y @ y, len(y)
-    curvature, pull = values[kept].float() / samples, directions @ moment / samples
-    return Expansion(directions, curvature, pull, float(squares) / (2 * samples), samples)
+@dataclass
+class SampleSums:
+    """The sums that a regression needs. They take in any number of samples, but suit only few unknowns."""
+
+    gram: Float[Tensor, "unknown unknown"]  # Σ ggᵀ
+    moment: Float[Tensor, " unknown"]  # Σ yg
+    squares: Float[Tensor, ""]  # Σ y²
+    count: int = 0
+
+    @classmethod
+    def empty(cls, unknowns: int, device: torch.device) -> "SampleSums":
+        with device:
+            return cls(torch.zeros(unknowns, unknowns), torch.zeros(unknowns), torch.zeros(()))
+
+    def add(self, g: ProbeGradients, y: Effects) -> None:
+        self.gram.addmm_(g.T, g)
+        self.moment.addmv_(g.T, y)
+        self.squares.add_(y @ y)
+        self.count += len(y)
+
+
+@dataclass
+class KeptSamples:
+    """The first samples themselves, as many as there is room for. They suit many unknowns."""
+
+    gradients: ProbeGradients  # in bf16
+    effects: Effects
+    count: int = 0
+
+    @classmethod
+    def empty(cls, unknowns: int, room: int, device: torch.device) -> "KeptSamples":
+        with device:
+            return cls(torch.zeros(room, unknowns, dtype=torch.bfloat16), torch.zeros(room))
+
+    def add(self, g: ProbeGradients, y: Effects) -> None:
+        taken = min(len(y), len(self.effects) - self.count)
+        self.gradients[self.count : self.count + taken] = g[:taken]
+        self.effects[self.count : self.count + taken] = y[:taken]
+        self.count += taken
+
+
+def expand_sums(parts: Sequence[SampleSums]) -> Expansion:
+    """Find the expansion from the sums of all the parts."""
+    gram = torch.stack([part.gram for part in parts]).sum(0)
+    moment = torch.stack([part.moment for part in parts]).sum(0)
+    squares = torch.stack([part.squares for part in parts]).sum(0)
+    eigenvalues, eigenvectors = _eigen(gram)
+    return _expansion(eigenvectors.T.float(), eigenvalues, moment, squares, sum(part.count for part in parts))
+
+
+def expand_samples(parts: Sequence[KeptSamples]) -> Expansion:
+    """Find the expansion from the samples of all the parts, through GGᵀ, which is smaller than GᵀG."""
+    g = torch.cat([part.gradients[: part.count] for part in parts]).float()
+    y = torch.cat([part.effects[: part.count] for part in parts])
+    eigenvalues, by_sample = _eigen(g @ g.T)
+    eigenvectors = (by_sample / eigenvalues.sqrt()).T.float() @ g
+    return _expansion(eigenvectors, eigenvalues, y @ g, y @ y, len(y))
+
+
+def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues that are not negligible, and their eigenvectors as columns."""
+    values, vectors = torch.linalg.eigh(matrix.double())
+    kept = values > _NEGLIGIBLE * values.max()
+    return values[kept], vectors.T[kept].T
+
+
+def _expansion(vectors: Tensor, values: Tensor, moment: Tensor, squares: Tensor, count: int) -> Expansion:
+    """Turn sums over `count` samples into means."""
+    return Expansion(
+        eigenvectors=vectors,
+        eigenvalues=values.float() / count,
+        pull=vectors @ moment / count,
+        gap=float(squares) / (2 * count),
+        samples=count,
+    )

@@ -1,80 +1,132 @@
-"""The one training loop for constants."""
+"""The one training loop, and the rules by which it stops."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-
-import torch
-from jaxtyping import Float
-from torch import Tensor
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.plateau import Plateau
-from optablate_lite.optimize.steps import Rule, Vector
+from optablate_lite.optimize.optimizers import Gradients, Optimizer, Point
+
+
+class Check(NamedTuple):
+    """The validation loss after so many steps, and the processor seconds that those steps took."""
+
+    step: int
+    loss: float
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """A fit has converged once its last `steps` lowered the best validation loss by under a share `gain`."""
+
+    steps: int
+    gain: float
+    floor: float = 1e-7  # a loss below this counts as this large, so that a vanishing loss converges too
+
+    def reached(self, checks: Sequence[Check]) -> bool:
+        """Whether a fit with these checks has converged. The first is of its start."""
+        earlier = [check.loss for check in checks if check.step <= checks[-1].step - self.steps]
+        if not earlier:
+            return False
+        improvement = min(earlier) - min(check.loss for check in checks)
+        return improvement < self.gain * max(abs(min(earlier)), self.floor)
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """How many steps a fit may take, how often it is checked on validation data, and when it stops early."""
+
     steps: int
     check_every: int
-    # Offer a running average of the iterates, which cancels the noise of small batches.
+    # Check a running average of the iterates, which cancels the noise of small batches.
     averaged: bool = False
     # Stop once a check improves on the best so far by less than this share of it.
     min_gain: float | None = None
     # Stop once the fit has converged by this rule, which can look back over several checks.
     plateau: Plateau | None = None
 
-    def stops_at(self, checks: list[list[float]]) -> bool:
-        """Whether to stop after these validation checks, each a step and a loss. The first is the start."""
+    def stops_at(self, checks: Sequence[Check]) -> bool:
+        """Whether to stop after these checks. The first is of the start."""
         if self.min_gain is not None:
-            lowest = min(loss for _, loss in checks[:-1])
-            if lowest - checks[-1][1] < self.min_gain * abs(lowest):
+            lowest = min(check.loss for check in checks[:-1])
+            if lowest - checks[-1].loss < self.min_gain * abs(lowest):
                 return True
         return self.plateau is not None and self.plateau.reached(checks)
 
     def likely_steps(self, usual: int) -> int:
-        """For a forecast, where fits that stop early take about the `usual` number."""
-        return self.steps if self.min_gain is None and self.plateau is None else min(self.steps, usual)
+        """The steps to expect in a forecast, where fits that stop early take about the `usual` number."""
+        stops_early = self.min_gain is not None or self.plateau is not None
+        return min(self.steps, usual) if stops_early else self.steps
 
     def exactly(self, steps: int) -> "Schedule":
         """The same schedule with so many steps, and no early stop."""
         return Schedule(steps, self.check_every, self.averaged)
 
 
-def descend(
-    start: Vector,
-    start_loss: float,
-    gradient: Callable[[Vector, int], Vector],
-    validate: Callable[[Vector], float],
-    rule: Rule,
-    schedule: Schedule,
-    state: Checkpoint,
-) -> tuple[Vector, Float[Tensor, "check 3"]]:
-    """The best point on validation, `start` included, and each check's step, loss and time.
+@dataclass(frozen=True)
+class Descent:
+    """What `descend` found: the point that was best on validation data, and every check from step 0 on."""
 
-    The time is processor seconds spent stepping.
-    `gradient(point, step)` must depend on nothing else, so that a resumed run takes the same path.
+    best: Point
+    checks: list[Check]
+
+
+@dataclass
+class Progress:
+    """How far a descent has come."""
+
+    point: Point
+    average: Point
+    best: Point
+    checks: list[Check] = field(default_factory=list)
+    step: int = 0
+    seconds: float = 0.0
+
+
+def descend(
+    start: Point,
+    start_loss: float,
+    gradients: Callable[[Point, int], Gradients],
+    validate: Callable[[Point], float],
+    optimizer: Optimizer[Any],
+    schedule: Schedule,
+    checkpoint: Checkpoint,
+) -> Descent:
+    """Take the optimiser's steps from `start`, and keep whichever checked point has the lowest loss.
+
+    Args:
+        start_loss: The validation loss of `start`, which competes with the later points.
+        gradients: `gradients(point, step)`, for steps from 1. It must depend on nothing else, so that a
+            resumed fit takes the same path.
+        checkpoint: It keeps the states `progress` and `optimizer`.
     """
-    if "point" not in state:
-        state.update(point=start.clone(), average=start.clone(), best=start.clone())
-        state.update(clock=torch.zeros(2, dtype=torch.float64), curve=torch.zeros(0, 3, dtype=torch.float64))
-    point, average, clock = state["point"], state["average"], state["clock"]
-    for step in range(int(clock[0]) + 1, schedule.steps + 1):
-        if step == 1 and state.out_of_time():
+    progress = checkpoint.restore("progress", Progress)
+    if progress is None:
+        progress = Progress(start.clone(), start.clone(), start.clone(), [Check(0, start_loss)])
+    state = optimizer.init(start)
+    state = checkpoint.restore("optimizer", type(state)) or state
+
+    for step in range(progress.step + 1, schedule.steps + 1):
+        if step == 1 and checkpoint.out_of_time():
             break
         began = time.process_time()
-        point -= rule(gradient(point, step), step, state)
+        change, state = optimizer.update(gradients(progress.point, step), state, progress.point)
+        progress.point -= change
         # The average weights each iterate in proportion to its step.
-        average.lerp_(point, 2 / (step + 1) if schedule.averaged else 1.0)
-        clock += clock.new_tensor([1, time.process_time() - began])
-        last = step == schedule.steps or state.out_of_time()
-        if last or step % schedule.check_every == 0:
-            checks = [[0, start_loss], *state["curve"][:, :2].tolist()]
-            loss = validate(average)
-            state["curve"] = torch.cat([state["curve"], clock.new_tensor([[step, loss, clock[1]]])])
-            if loss < min(earlier for _, earlier in checks):
-                state["best"] = average.clone()
-            if schedule.stops_at([*checks, [step, loss]]) or (last and step < schedule.steps):
+        progress.average.lerp_(progress.point, 2 / (step + 1) if schedule.averaged else 1.0)
+        progress.step = step
+        progress.seconds += time.process_time() - began
+
+        cut_short = step < schedule.steps and checkpoint.out_of_time()
+        if cut_short or step == schedule.steps or step % schedule.check_every == 0:
+            loss = validate(progress.average)
+            if loss < min(check.loss for check in progress.checks):
+                progress.best = progress.average.clone()
+            progress.checks.append(Check(step, loss, progress.seconds))
+            if cut_short or schedule.stops_at(progress.checks):
                 break
-        state.reached(step / schedule.steps)
-    return state["best"], state["curve"]
+        checkpoint.keep(progress=progress, optimizer=state)
+        checkpoint.reached(step / schedule.steps)
+    return Descent(progress.best, progress.checks)

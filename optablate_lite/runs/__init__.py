@@ -1,1 +1,1 @@
-"""Run folders: budgets, units of work, resuming, and the manifest."""
+"""Running a job: budgets, units of work, run folders, resuming and Dask. It knows no application."""

@@ -15,12 +15,11 @@ from typing import Any
 
 import cloudpickle
 import dask
-import torch
 from distributed import Client, Future, KilledWorker, get_worker
 
 from optablate_lite.engine.torch_state import default_torch_state
-from optablate_lite.engine.weights import Model, Weights
-from optablate_lite.runs.units import Output, SavedCheckpoint, Unit
+from optablate_lite.engine.transformer import Weights
+from optablate_lite.runs.units import Output, TimedUnit
 from optablate_lite.runs.workers import (
     Environment,
     Watchdog,
@@ -48,16 +47,12 @@ class Pickled:
 
 
 class Cluster:
-    """Computes units on a scheduler's workers.
+    """Computes units on a scheduler's workers. The engine's `weights` are sent only once."""
 
-    `weights` are sent once. `model` is never sent, since units run on the engine.
-    """
-
-    def __init__(self, client: Client, weights: Weights, model: Model, device: torch.device) -> None:
+    def __init__(self, client: Client, weights: Weights) -> None:
         self._client = client
         self._address: str = client.scheduler.address
-        self._device = device
-        self._left_out = {id(model): "model", id(weights): "weights"}
+        self._left_out = {id(weights): "weights"}
         self._unsent_weights = _pickled(weights, {})
         self._weight_bytes = len(self._unsent_weights)
         self._sent_weights: Future | None = None
@@ -74,7 +69,7 @@ class Cluster:
         self._watchdog.check(workers)
         return workers
 
-    def compute(self, units: Mapping[str, Unit]) -> Iterator[tuple[str, Output]]:
+    def compute(self, units: Mapping[str, TimedUnit]) -> Iterator[tuple[str, Output]]:
         """Each unit's name and output, as soon as it is finished."""
         if not units:
             return
@@ -91,17 +86,17 @@ class Cluster:
                 self._watchdog.reset()
                 yield names.pop(future), self._output(future)
 
-    def _submit(self, units: Mapping[str, Unit]) -> dict[Future, str]:
+    def _submit(self, units: Mapping[str, TimedUnit]) -> dict[Future, str]:
         content = _pickled(dict(units), self._left_out)
         with self._needing_scheduler():
             if self._sent_weights is None:
                 self._sent_weights = self._send(self._unsent_weights)
                 self._unsent_weights = b""
-            shared = (self._sent_weights, self._send(content), self._device, environment())
+            shared = (self._sent_weights, self._send(content), environment())
             return {self._client.submit(_compute, name, *shared, pure=False): name for name in units}
 
     def _send(self, content: bytes) -> Future:
-        """As a task's result, which the scheduler can make again if every worker that held it dies."""
+        """Send bytes as a task's result, which the scheduler can make again if all who held it die."""
         key = uuid.uuid4().hex
         return self._client.submit(Pickled, key, content, key=f"pickled-{key}")
 
@@ -131,7 +126,7 @@ class Cluster:
 
 
 @contextmanager
-def connected(address: str, weights: Weights, model: Model, device: torch.device) -> Iterator[Cluster]:
+def connected(address: str, weights: Weights) -> Iterator[Cluster]:
     """The cluster of the scheduler at `address`, refused if its workers cannot do the job."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Dask's table of versions, where we give one message
@@ -140,7 +135,7 @@ def connected(address: str, weights: Weights, model: Model, device: torch.device
         raise ValueError(f"No Dask scheduler answers at {address} ({error}).") from error
     no_size_warning = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1PB"})
     with _quiet_once_disconnected(client), client, no_size_warning:
-        cluster = Cluster(client, weights, model, device)
+        cluster = Cluster(client, weights)
         if not cluster.check_workers():
             warnings.warn(f"The scheduler at {address} has no workers yet. Waiting for one.", stacklevel=2)
         yield cluster
@@ -176,18 +171,18 @@ def _pickled(what: object, left_out: Mapping[int, str]) -> bytes:
     return buffer.getvalue()
 
 
-def _compute(
-    name: str, weights: Pickled, stage: Pickled, device: torch.device, wanted: Environment
-) -> Output:
+def _compute(name: str, weights: Pickled, stage: Pickled, wanted: Environment) -> Output:
     """Compute one unit, on a worker. The worker checks itself, since it may have only just joined."""
     require_same(get_worker().address, environment(), wanted)
     with _BUSY, default_torch_state():
         units = _unpickled("stage", stage, {"weights": _unpickled("weights", weights, {})})
-        checkpoint = SavedCheckpoint(None, device, lambda _: None)
-        return Output(units[name](checkpoint), checkpoint.cost())
+        unit: TimedUnit = units[name]
+        return unit.compute()
 
 
 def _unpickled(kind: str, pickled: Pickled, left_out: Mapping[str, object]) -> Any:
+    """Unpack the weights or a stage, unless this worker holds them already."""
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: str) -> object:
             return left_out.get(name)

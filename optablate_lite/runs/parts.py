@@ -1,6 +1,5 @@
 """A run folder that grows by parts. Each is a run of its own under `parts/`, until it is merged."""
 
-import json
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,32 +7,40 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from optablate_lite.runs import files
-from optablate_lite.runs.files import Manifest, Run
-from optablate_lite.runs.runner import LOCK, claimed, is_complete, total_cost
+from optablate_lite.runs.folder import (
+    Manifest,
+    Run,
+    checksum,
+    read_manifest,
+    read_run,
+    write_atomically,
+    write_manifest,
+)
+from optablate_lite.runs.reuse import LOCK, Settings, claimed, is_complete
+from optablate_lite.runs.units import total_cost
 
 _PARTS = "parts"
 _WAIT = 60  # seconds, for another process to merge its part
 _PROVENANCE = ("git_commit", "versions", "hardware")
 
 
-def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], Run]) -> Run:
+def add_part(folder: Path, settings: Settings, name: str, run: Callable[[Path], Run]) -> Run:
     """Unless `folder` has the part, `run` it and merge it. `settings` are those that all parts share.
 
     Processes may add different parts to one folder at the same time.
     """
-    whole = json.loads(json.dumps({"format_version": files.FORMAT_VERSION, "complete": False} | settings))
+    whole = settings.manifest()
     with claimed(folder, whole, _WAIT):
         if not is_complete(folder, whole):
-            files.write_manifest(folder, whole)
-        held = name in files.read_manifest(folder).get("parts", {})
+            write_manifest(folder, whole)
+        held = name in read_manifest(folder).get("parts", {})
     own = folder / _PARTS / name
     part = None if held else run(own).manifest
     with claimed(folder, whole, _WAIT):
-        if part is not None and name not in files.read_manifest(folder).get("parts", {}):
+        if part is not None and name not in read_manifest(folder).get("parts", {}):
             _merge_part(folder, own, name, part)
         shutil.rmtree(own, ignore_errors=True)
-        merged = files.read_run(folder)
+        merged = read_run(folder)
     with suppress(OSError):  # if other parts are under way
         own.parent.rmdir()
     if not own.parent.exists():
@@ -42,30 +49,31 @@ def add_part(folder: Path, settings: Manifest, name: str, run: Callable[[Path], 
 
 
 def _merge_part(folder: Path, own: Path, name: str, part: Manifest) -> None:
-    """The files are checked first. While they change, the manifest has no checksums for them."""
-    whole = files.read_manifest(folder)
+    """Merge a part's files into the folder's, which are checked first, and have no checksums meanwhile."""
+    whole = read_manifest(folder)
     if whole.pop("checksums", None):
-        files.read_run(folder)
-        files.write_manifest(folder, whole)
+        read_run(folder)
+        write_manifest(folder, whole)
     for file in part["files"]:
         _merge(own / file, folder / file)
     whole = _listing(whole, name, part)
-    checksums = {file: files.checksum((folder / file).read_bytes()) for file in whole["files"]}
-    files.write_manifest(folder, whole | {"checksums": checksums})
+    checksums = {file: checksum((folder / file).read_bytes()) for file in whole["files"]}
+    write_manifest(folder, whole | {"checksums": checksums})
 
 
 def _merge(new: Path, held: Path) -> None:
-    """Doing it twice changes nothing, so a merge that was interrupted can start again."""
+    """Merge one file. Doing it twice changes nothing, so a merge that was interrupted can start again."""
     content = new.read_bytes()
     if held.exists() and held.suffix == ".csv":
         content = b"".join(dict.fromkeys((held.read_bytes() + content).splitlines(keepends=True)))
     elif held.exists() and held.suffix == ".safetensors":
         content = safetensors.numpy.save(safetensors.numpy.load_file(held) | safetensors.numpy.load(content))
     held.parent.mkdir(exist_ok=True)
-    files.write_atomically(held, content)
+    write_atomically(held, content)
 
 
 def _listing(whole: Manifest, name: str, part: Manifest) -> Manifest:
+    """The folder's manifest with one more part listed, and the costs of all its parts added up."""
     own = {key: part[key] for key in ("command", "options", *_PROVENANCE, "compute")}
     parts = whole.get("parts", {}) | {name: own}
     spent = [each["compute"] for each in parts.values()]

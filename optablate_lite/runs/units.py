@@ -1,70 +1,163 @@
 """Units of work: each is computed once, saved whole, and found again after an interruption."""
 
 import json
+import math
+import shutil
+import subprocess
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from optablate_lite.engine.torch_state import default_torch_state
-from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.runs.files import atomically
-from optablate_lite.runs.provenance import git_commit
+from optablate_lite.optimize.checkpoint import Checkpoint, Tensors, from_tensors, to_tensors
+from optablate_lite.runs.folder import atomically
 
+CHECKOUT = Path(__file__).parents[2]
 CHECKPOINT_SECONDS = 60.0
 _WORK_PER_SAVE = 50  # a large state is saved less often, so that saving takes at most 2% of the time
+_CHECKPOINT_LAYOUT = "2"  # a checkpoint with any other layout is passed over, and its unit starts again
 
-Tensors = dict[str, Tensor]
-Unit = Callable[[Checkpoint], Tensors]
-# Computes units somewhere else, and gives each one's name and output as soon as it is known.
-Elsewhere = Callable[[Mapping[str, Unit]], Iterator[tuple[str, "Output"]]]
+Found = TypeVar("Found")
+# A unit computes one value, which may be anything that `to_tensors` takes. It seeds its own random draws,
+# so that the order of units does not matter.
+Unit = Callable[[Checkpoint], Found]
+
+
+@cache
+def git_commit() -> str | None:
+    """The commit of the checkout that the package runs from, or None for an installed copy."""
+    if not (CHECKOUT / ".git").exists() or shutil.which("git") is None:
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    described = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
+    return described.stdout.strip() or None
 
 
 @dataclass(frozen=True)
 class Cost:
+    """How long a unit took, and which code computed it."""
+
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     git_commit: str | None = None
 
 
+def total_cost(costs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Add up some costs, as a manifest holds them."""
+    return {key: round(sum(cost[key] for cost in costs), 1) for key in ("seconds", "cpu_seconds")}
+
+
 @dataclass(frozen=True)
 class Output:
-    tensors: Tensors
+    """A unit's value and its cost."""
+
+    value: Any
     cost: Cost
 
     def save(self, path: Path) -> None:
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
-        cost = json.dumps(asdict(self.cost))
-        metadata = {"cost": cost, "checksum": _checksum(tensors)}
-        with atomically(path) as partial:
-            try:  # straight to the file: a checkpoint can be too large to hold twice
-                safetensors.torch.save_file(tensors, partial, metadata)
-            except safetensors.SafetensorError as error:
-                raise OSError(f"Cannot write {path}: {error}") from error
+        """Write it whole, or not at all."""
+        _write(path, to_tensors(self.value), {"cost": json.dumps(asdict(self.cost))})
 
     @classmethod
-    def load(cls, path: Path | None, device: torch.device) -> Self | None:
-        """What was saved at `path`, or None if that is absent or damaged and must be computed again."""
-        if path is None or not path.exists():
-            return None
+    def load(cls, path: Path | None, kind: object, device: torch.device) -> Self | None:
+        """Read a value of this `kind`, or return None if it is absent or damaged and must be computed."""
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                names = file.keys()
-                # Copied out of the file, since the rounding of a product depends on its operands' alignment.
-                tensors = {name: file.get_tensor(name).clone() for name in names}
-                metadata = file.metadata()
-            cost = Cost(**json.loads(metadata["cost"]))
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+            tensors, metadata = _read(path, device)
+            return cls(from_tensors(kind, tensors), Cost(**json.loads(metadata["cost"])))
+        except (KeyError, TypeError, ValueError):
             return None
-        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
-            return None
-        return cls({name: tensor.to(device) for name, tensor in tensors.items()}, cost)
+
+
+class SavedCheckpoint(Checkpoint):
+    """A checkpoint that times its unit, reports its progress and, given a path, is saved now and then."""
+
+    def __init__(
+        self, path: Path | None, device: torch.device, seconds: float, report: Callable[[float], None]
+    ) -> None:
+        tensors, metadata = _read(path, device)
+        resumes = metadata.get("layout") == _CHECKPOINT_LAYOUT
+        super().__init__(tensors if resumes else None, seconds)
+        self._earlier_cost = Cost(**json.loads(metadata["cost"])) if resumes else Cost()
+        self._path = path
+        self._report = report
+        self._began = time.monotonic()
+        self._began_cpu = time.process_time()
+        self._due = self._began + CHECKPOINT_SECONDS
+
+    def cost(self) -> Cost:
+        """The unit's cost so far, with that of its earlier attempts."""
+        return Cost(
+            seconds=self._earlier_cost.seconds + time.monotonic() - self._began,
+            cpu_seconds=self._earlier_cost.cpu_seconds + time.process_time() - self._began_cpu,
+            git_commit=git_commit(),
+        )
+
+    def reached(self, share: float) -> None:
+        self._report(share)
+        before = time.monotonic()
+        if self._path is None or before < self._due:
+            return
+        metadata = {"cost": json.dumps(asdict(self.cost())), "layout": _CHECKPOINT_LAYOUT}
+        _write(self._path, self.tensors(), metadata)
+        after = time.monotonic()
+        self._due = after + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (after - before))
+
+
+@dataclass(frozen=True)
+class TimedUnit:
+    """A unit with all that it needs to run, here or on a worker."""
+
+    unit: Unit[Any]
+    device: torch.device
+    seconds: float = math.inf  # after which it stops early, if it can
+
+    def compute(
+        self, checkpoint_path: Path | None = None, report: Callable[[float], None] = lambda share: None
+    ) -> Output:
+        """Compute the unit, going on from its checkpoint if there is one."""
+        with default_torch_state():
+            checkpoint = SavedCheckpoint(checkpoint_path, self.device, self.seconds, report)
+            return Output(self.unit(checkpoint), checkpoint.cost())
+
+
+def _write(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    on_cpu: Tensors = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # Safetensors refuses tensors that share memory, as two parts of one state may.
+        storage = tensor.untyped_storage().data_ptr()
+        on_cpu[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    with atomically(path) as partial:
+        try:  # straight to the file, since a checkpoint can be too large to hold twice
+            safetensors.torch.save_file(on_cpu, partial, metadata | {"checksum": _checksum(on_cpu)})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+
+
+def _read(path: Path | None, device: torch.device) -> tuple[Tensors, dict[str, str]]:
+    """Read a file's tensors and metadata. Both are empty if it is absent or damaged."""
+    if path is None or not path.exists():
+        return {}, {}
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            # Copied out of the file, since the rounding of a product depends on its operands' alignment.
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError:
+        return {}, {}
+    if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+        return {}, {}
+    return {name: tensor.to(device) for name, tensor in tensors.items()}, metadata
 
 
 def _checksum(tensors: Tensors) -> str:
@@ -73,38 +166,5 @@ def _checksum(tensors: Tensors) -> str:
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(repr((name, tensor.dtype, list(tensor.shape))).encode(), crc)
         if tensor.numel():
-            crc = zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data, crc)
+            crc = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, crc)
     return str(crc)
-
-
-def run_unit(unit: Unit, seconds: float, state: Checkpoint) -> Tensors:
-    """Compute a unit, here or on a worker. If it can stop early, it does so after so many `seconds`."""
-    state.deadline = time.monotonic() + seconds
-    with default_torch_state():
-        return unit(state)
-
-
-class SavedCheckpoint(Checkpoint):
-    """A checkpoint that times its unit, reports its progress and, given a path, is saved now and then."""
-
-    def __init__(self, path: Path | None, device: torch.device, report: Callable[[float], None]) -> None:
-        saved = Output.load(path, device) or Output({}, Cost())
-        super().__init__(saved.tensors)
-        self._path, self._report, self._before = path, report, saved.cost
-        self._start = time.monotonic()
-        self._due = self._start + CHECKPOINT_SECONDS
-        self._cpu_start = time.process_time()
-
-    def cost(self) -> Cost:
-        return Cost(
-            self._before.seconds + time.monotonic() - self._start,
-            self._before.cpu_seconds + time.process_time() - self._cpu_start,
-            git_commit(),
-        )
-
-    def reached(self, share: float) -> None:
-        self._report(share)
-        if self._path and (before := time.monotonic()) >= self._due:
-            Output(dict(self), self.cost()).save(self._path)
-            after = time.monotonic()
-            self._due = after + max(CHECKPOINT_SECONDS, _WORK_PER_SAVE * (after - before))

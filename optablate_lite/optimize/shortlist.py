@@ -11,11 +11,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from optablate_lite.engine.forward import Stream
+from optablate_lite.engine.batch import Stream
 
 
 @dataclass(frozen=True)
 class Shortlist:
+    """Some tokens of the vocabulary, each weighted by the number of tokens that it stands for."""
+
     vectors: Float[Tensor, "vocab d_model"]  # the whole unembedding, which all shortlists share
     tokens: Int[Tensor, " kept"]
     offsets: Float[Tensor, " kept"]  # a token's bias, plus the log of the number that it stands for
@@ -24,15 +26,20 @@ class Shortlist:
     def draw(
         cls, vectors: Tensor, bias: Tensor, logits: Tensor, size: int, generator: torch.Generator
     ) -> Self:
-        """By priority sampling (Duffield et al. 2007): likely tokens are always in, and sums unbiased."""
+        """Draw `size` tokens for predictions with these `logits`, by priority sampling.
+
+        Likely tokens are always in, and weighted sums are unbiased (Duffield et al. 2007).
+        """
         if size >= len(bias):
             return cls(vectors, torch.arange(len(bias), device=bias.device), bias)
-        need = logits.softmax(-1).square_().sum(0).sqrt_().clamp(min=1e-20)
-        draws = 1 - torch.rand(len(need), generator=generator).to(need.device)
-        priorities, tokens = (need / draws).topk(size + 1)
+        importance = logits.softmax(-1).square_().sum(0).sqrt_().clamp(min=1e-20)
+        draws = 1 - torch.rand(len(bias), generator=generator).to(bias.device)
+        priorities, tokens = (importance / draws).topk(size + 1)
         tokens = tokens[:-1].sort().values
-        return cls(vectors, tokens, bias[tokens] + (priorities[-1] / need[tokens]).clamp(min=1).log())
+        stands_for = (priorities[-1] / importance[tokens]).clamp(min=1)
+        return cls(vectors, tokens, bias[tokens] + stands_for.log())
 
     def logits(self, normed: Stream) -> Float[Tensor, "row kept"]:
+        """The weighted logits of the kept tokens, from the normalised last stream."""
         kept = self.vectors.index_select(0, self.tokens)
         return (normed.to(kept.dtype) @ kept.T).float() + self.offsets
