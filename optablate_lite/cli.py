@@ -1,16 +1,23 @@
-"""The `optablate` command: argument parsing, and nothing else."""
+"""The `optablate` command: argument parsing, and nothing else.
+
+Whatever needs torch is imported only when a command runs, so that `--help` is quick. Each command reads its
+file once before it loads the model, so that a bad file is refused without that wait.
+"""
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
-from optablate_lite.runs.limits import Budget
+import optablate_lite as oa
+from optablate_lite.runs.budget import Budget
+
+if TYPE_CHECKING:
+    from optablate_lite.runs.result import Result
 
 app = Typer(
     help="Optimal ablation for TransformerLens models.",
@@ -93,12 +100,12 @@ def ablate(
     scheduler: Scheduler = None,
 ) -> None:
     """Measure the loss gap of heads and MLPs under each ablation."""
-    from optablate_lite.api import ablation, inputs, summary
+    from optablate_lite.data.inputs import load_inputs
 
     with _reporting():
         limits = Budget(budget, steps, max_test_prompts, seconds, memory)
-        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
-        result = ablation.ablate(
+        loaded, subtask = load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = oa.ablate(
             loaded,
             subtask,
             components,
@@ -110,7 +117,7 @@ def ablate(
             out=out,
             scheduler=scheduler,
         )
-        print(summary.summarize(result))
+        print(result.summary())
         if methods is None and subtask.test[0].counterfactual is None:
             print("The test prompts have no counterfactuals, so the methods that need them were left out.")
         print(f"Saved in {out}")
@@ -133,17 +140,14 @@ def score_constants(
     scheduler: Scheduler = None,
 ) -> None:
     """Score a run's constants on other prompts: all of a file's, or a task's test prompts."""
-    from optablate_lite.api import inputs, rescoring, summary
-    from optablate_lite.runs.files import read_manifest
+    from optablate_lite.data.inputs import load_inputs
+    from optablate_lite.runs.folder import read_manifest
 
     with _reporting():
         limits = Budget(budget, steps, max_test_prompts, seconds, memory)
-        read_manifest(fitted)  # so that a bad folder is refused without waiting for the model
-        loaded, subtask = inputs.load_inputs(model, device, task, prompts, None, seed, split=False)
-        result = rescoring.score_constants(
-            loaded, subtask, fitted, budget=limits, out=out, scheduler=scheduler
-        )
-        print(f"{summary.summarize(result)}\nSaved in {out}")
+        read_manifest(fitted)
+        loaded, subtask = load_inputs(model, device, task, prompts, None, seed, split=False)
+        _show(oa.score_constants(loaded, subtask, fitted, budget=limits, out=out, scheduler=scheduler), out)
 
 
 @circuit.command()
@@ -166,12 +170,12 @@ def find(
     scheduler: Scheduler = None,
 ) -> None:
     """Search for circuits of the given sizes, and measure their loss gaps."""
-    from optablate_lite.api import circuits, inputs, summary
+    from optablate_lite.data.inputs import load_inputs
 
     with _reporting():
         limits = Budget(budget, steps, max_test_prompts, seconds, memory)
-        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
-        result = circuits.find_circuit(
+        loaded, subtask = load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = oa.find_circuit(
             loaded,
             subtask,
             ablation,
@@ -182,7 +186,7 @@ def find(
             out=out,
             scheduler=scheduler,
         )
-        print(f"{summary.summarize(result)}\nSaved in {out}")
+        _show(result, out)
 
 
 @circuit.command()
@@ -204,17 +208,17 @@ def score(
     scheduler: Scheduler = None,
 ) -> None:
     """Measure the loss gap of a circuit that you have."""
-    from optablate_lite.api import circuits, inputs, summary
-    from optablate_lite.formats.circuits import read_circuit
+    from optablate_lite.circuits.files import read_circuit
+    from optablate_lite.data.inputs import load_inputs
 
     with _reporting():
         limits = Budget(budget, steps, max_test_prompts, seconds, memory)
-        read_circuit(file)  # so that a bad file is refused without waiting for the model
-        loaded, subtask = inputs.load_inputs(model, device, task, prompts, test_prompts, seed)
-        result = circuits.score_circuit(
+        read_circuit(file)
+        loaded, subtask = load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = oa.score_circuit(
             loaded, subtask, file, ablation, budget=limits, seed=seed, out=out, scheduler=scheduler
         )
-        print(f"{summary.summarize(result)}\nSaved in {out}")
+        _show(result, out)
 
 
 @app.command()
@@ -240,12 +244,25 @@ def trace(
     scheduler: Scheduler = None,
 ) -> None:
     """Find the layers in which a model recalls facts."""
-    from optablate_lite import trace
-    from optablate_lite.formats.facts import read_facts
+    from optablate_lite.data.facts import read_facts
 
-    job = partial(trace, sites=sites, positions=positions, windows=windows, methods=methods)
-    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
-    _on_file(job, read_facts, facts, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        read_facts(facts)
+        loaded = _raw_model(model, device)
+        result = oa.trace(
+            loaded,
+            facts,
+            sites,
+            positions,
+            windows,
+            methods=methods,
+            budget=limits,
+            seed=seed,
+            out=out,
+            scheduler=scheduler,
+        )
+        _show(result, out)
 
 
 @lens.command("fit")
@@ -265,12 +282,16 @@ def lens_fit(
     scheduler: Scheduler = None,
 ) -> None:
     """Fit lenses, and score them on documents that training never saw."""
-    from optablate_lite import fit_lens
-    from optablate_lite.formats.documents import read_documents
+    from optablate_lite.data.documents import read_documents
 
-    job = partial(fit_lens, lenses=lenses, layers=layers)
-    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
-    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        read_documents(text)
+        loaded = _raw_model(model, device)
+        result = oa.fit_lens(
+            loaded, text, lenses, layers, budget=limits, seed=seed, out=out, scheduler=scheduler
+        )
+        _show(result, out)
 
 
 @lens.command("score")
@@ -291,12 +312,16 @@ def lens_score(
     scheduler: Scheduler = None,
 ) -> None:
     """Score lenses on every window of a text."""
-    from optablate_lite import score_lens
-    from optablate_lite.formats.documents import read_documents
+    from optablate_lite.data.documents import read_documents
 
-    job = partial(score_lens, fitted=fitted, lenses=lenses, layers=layers)
-    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
-    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        read_documents(text)
+        loaded = _raw_model(model, device)
+        result = oa.score_lens(
+            loaded, text, fitted, lenses, layers, budget=limits, seed=seed, out=out, scheduler=scheduler
+        )
+        _show(result, out)
 
 
 @lens.command("faithfulness")
@@ -317,12 +342,16 @@ def faithfulness(
     scheduler: Scheduler = None,
 ) -> None:
     """Compare the lenses' responses to interventions with the model's."""
-    from optablate_lite import lens_faithfulness
-    from optablate_lite.formats.documents import read_documents
+    from optablate_lite.data.documents import read_documents
 
-    job = partial(lens_faithfulness, fitted=fitted, lenses=lenses, layers=layers)
-    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
-    _on_file(job, read_documents, text, model, device, budget=limits, seed=seed, out=out, scheduler=scheduler)
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        read_documents(text)
+        loaded = _raw_model(model, device)
+        result = oa.lens_faithfulness(
+            loaded, text, fitted, lenses, layers, budget=limits, seed=seed, out=out, scheduler=scheduler
+        )
+        _show(result, out)
 
 
 @app.command()
@@ -341,22 +370,14 @@ def elicit(
     scheduler: Scheduler = None,
 ) -> None:
     """Read labels from the middle layers, after true and after false demonstrations."""
-    from optablate_lite import elicit
-    from optablate_lite.formats.examples import read_examples
+    from optablate_lite.data.examples import read_examples
 
-    limits = _budget(budget, steps, max_test_prompts, seconds, memory)
-    _on_file(
-        elicit,
-        read_examples,
-        examples,
-        model,
-        device,
-        fitted=fitted,
-        budget=limits,
-        seed=seed,
-        out=out,
-        scheduler=scheduler,
-    )
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        read_examples(examples)
+        loaded = _raw_model(model, device)
+        result = oa.elicit(loaded, examples, fitted, budget=limits, seed=seed, out=out, scheduler=scheduler)
+        _show(result, out)
 
 
 @app.command()
@@ -382,15 +403,13 @@ def reproduce(
     ] = None,
 ) -> None:
     """Run one of the book's experiments."""
-    from optablate_lite.api import summary
-    from optablate_lite.experiments import reproduce as experiments
+    from optablate_lite.experiments.reproduce import reproduce
+    from optablate_lite.experiments.request import Request
 
     with _reporting():
         out = out or Path("runs", *name.split("/")[:2])  # a curve joins its task's folder
-        for result in experiments.reproduce(
-            experiments.Request(name, model, device, budget, seed, out, data_dir, scheduler)
-        ):
-            print(summary.summarize(result))
+        for result in reproduce(Request(name, model, device, budget, seed, out, data_dir, scheduler)):
+            print(result.summary())
         print(f"Saved in {out}")
 
 
@@ -401,37 +420,25 @@ def claims(
     ] = Path("data/results"),
 ) -> None:
     """Judge each claim of the paper by the experiments that have been run."""
-    from optablate_lite.experiments.claims import report
+    from optablate_lite.scorecard import report
 
     with _reporting():
         print(report(results))
 
 
-def _budget(name: str, *limits: Any) -> Budget:
-    with _reporting():
-        return Budget(name, *limits)
-
-
-def _on_file(
-    job: Callable[..., Any],
-    read: Callable[[Path], object],
-    file: Path,
-    model: str,
-    device: str | None,
-    **options: object,
-) -> None:
-    from optablate_lite.api import summary
+def _raw_model(name: str, device: str | None) -> Any:
     from optablate_lite.engine.models import load_raw
 
-    with _reporting():
-        read(file)  # so that a bad file is refused without waiting for the model
-        result = job(load_raw(model, device), file, **options)
-        print(f"{summary.summarize(result)}\nSaved in {options['out']}")
+    return load_raw(name, device)
+
+
+def _show(result: "Result", out: Path) -> None:
+    print(f"{result.summary()}\nSaved in {out}")
 
 
 @contextmanager
 def _reporting() -> Iterator[None]:
-    """Warnings and errors as one line each, with no traceback."""
+    """Show warnings and errors as one line each, with no traceback."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
         try:
@@ -450,4 +457,5 @@ def _stop(message: str, status: int) -> Exit:
 
 
 def main() -> None:
+    """Run the command line."""
     app(prog_name="optablate")

@@ -4,8 +4,8 @@ from typer.testing import CliRunner
 
 import optablate_lite as oa
 from optablate_lite.cli import app
+from optablate_lite.data.examples import SETS
 from optablate_lite.experiments import circuits, measures
-from optablate_lite.formats.examples import SETS
 
 NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
 
@@ -101,7 +101,7 @@ def test_table1_follows_from_its_gaps_and_other_data_are_pointed_out(optablate):
 
 
 def test_both_optimisers_start_from_one_mean_and_are_scored_alike(optablate, monkeypatch):
-    monkeypatch.setattr("optablate_lite.experiments.optimizer.COMPONENTS", ["m1"])
+    monkeypatch.setattr("optablate_lite.experiments.ablations.COMPARED", ["m1"])
     assert optablate("reproduce optimizer").exit_code == 0
     adam = optablate("ablate --task ioi --components m1 --methods optimal --optimizer adam --out adam")
     assert adam.exit_code == 0

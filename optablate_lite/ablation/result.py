@@ -37,7 +37,7 @@ class AblationResult(Result):
         return self._run.contents.arrays["losses"][self._key(component, method)].copy()
 
     def constant(self, component: str, method: str = "optimal") -> NDArray[np.float32]:
-        """`[row, width]`: position p gets row min(p, rows - 1). Row 0 is the unablated value at BOS."""
+        """`[slot, width]`: position p gets slot min(p, slots - 1). Slot 0 is the unablated value at BOS."""
         constant = self._run.contents.arrays["constants"].get(self._key(component, method))
         if constant is None:
             raise ValueError(f"The method {method!r} has no constant: its value depends on the prompt.")

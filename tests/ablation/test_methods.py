@@ -1,51 +1,64 @@
-"""Each method against its definition, written here again in plain TransformerLens."""
+"""Each method against its definition in plain TransformerLens, and the scoring of them all."""
 
-import numpy as np
 import pytest
 import torch
 
 import optablate_lite as oa
+from optablate_lite import minimal
 from optablate_lite.ablation import scoring
+from optablate_lite.ablation.job import METHODS
 from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.ablation.methods import RandomDonor, counterfactual
+from optablate_lite.data.task import Prompt
 from optablate_lite.engine import batch
-from optablate_lite.engine.components import Component
-from optablate_lite.tasks.task import Prompt
+from optablate_lite.engine.targets import Component
 
-OLDER = ["zero", "mean", "resample", "cf_mean", "cf"]
-SITES = {"a1.h2": ("blocks.1.attn.hook_z", np.s_[0, :, 2]), "m0": ("blocks.0.hook_mlp_out", np.s_[0])}
+UNFITTED = ["zero", "mean", "resample", "cf_mean", "cf"]
 
 
 @pytest.mark.parametrize("constants", ["per_position", "shared"])
-@pytest.mark.parametrize("component", SITES)
+@pytest.mark.parametrize("component", ["a1.h2", "m0"])
 @torch.no_grad()
-def test_the_older_methods_follow_their_definitions(
-    model, task, small_budget, hooked_gaps, component, constants
-):
-    site, own = SITES[component]
-    train = task.train[:30]
-    pooled_from = min(len(prompt.tokens) for prompt in train) - 1 if constants == "per_position" else 1
-
+def test_the_unfitted_methods_follow_their_definitions(model, task, small_budget, component, constants):
     def value(tokens):
-        return model.run_with_cache(torch.tensor([tokens]), names_filter=site)[1][site][own]
+        return minimal.values(model, torch.tensor([tokens]))[component]
 
-    def means(prompts):
-        values = [value(tokens) for tokens in prompts]
-        early = [torch.stack([each[position] for each in values]).mean(0) for position in range(pooled_from)]
-        return torch.stack(early + [torch.cat([each[pooled_from:] for each in values]).mean(0)] * 30)
+    def mean_of(prompts):
+        batches = [torch.tensor([tokens]) for tokens in prompts]
+        return minimal.mean_values(model, batches, 2 if constants == "shared" else None)[component]
 
-    mean, cf_mean = means([p.tokens for p in train]), means([p.counterfactual for p in train])
+    train = task.train[:30]
+    mean = mean_of([prompt.tokens for prompt in train])
+    cf_mean = mean_of([prompt.counterfactual for prompt in train])
     donor = RandomDonor([prompt.tokens for prompt in train], 0)
-    result = oa.ablate(model, task, [component], OLDER, constants=constants, budget=small_budget)
+    result = oa.ablate(model, task, [component], UNFITTED, constants=constants, budget=small_budget)
     for index, prompt in enumerate(task.test[:3]):
         replacements = [0 * mean, mean, value(donor(prompt)), cf_mean, value(prompt.counterfactual)]
-        for method, replacement in zip(OLDER, replacements, strict=True):
-
-            def hook(activation, hook, replacement=replacement):
-                activation[own][1:] = replacement[1 : activation.shape[1]]
-
-            (expected,) = hooked_gaps(model, [prompt], [(site, hook)])
+        for method, replacement in zip(UNFITTED, replacements, strict=True):
+            hooks = minimal.ablation_hooks(component, replacement)
+            expected = minimal.gaps(model, torch.tensor([prompt.tokens]), hooks).item()
             assert result.losses(component, method)[index] == pytest.approx(expected, rel=0.005)
+
+
+def negated_mean(materials, target):
+    """A new method, as its own file would hold it."""
+    mean = materials.means[target]
+    return torch.cat([mean[:1], -mean[1:]])
+
+
+@torch.no_grad()
+def test_a_new_method_is_one_function_and_one_line(model, task, small_budget, monkeypatch, tmp_path):
+    monkeypatch.setitem(METHODS, "negated_mean", negated_mean)
+    oa.ablate(model, task, "m1", "mean,negated_mean", budget=small_budget, out=tmp_path)
+
+    result = oa.load_run(tmp_path)
+    tokens = torch.tensor([task.test[0].tokens])
+    by_hand = minimal.ablation_hooks("m1", -torch.tensor(result.constant("m1", "mean")))
+    expected = pytest.approx(minimal.gaps(model, tokens, by_hand).item(), rel=0.005)
+    assert result.losses("m1", "negated_mean")[0] == expected
+    assert minimal.gaps(model, tokens, result.hooks("m1", "negated_mean")).item() == expected
+    assert "negated_mean" in (tmp_path / "report.html").read_text()
+    assert "negated_mean" not in set(oa.ablate(model, task, "m1", budget=small_budget).table.method)
 
 
 def test_a_donor_is_another_prompt_padded_on_the_left_or_cut():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.tasks.facts import encode_facts
+from optablate_lite.data.facts import encode_facts
 
 
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "qwen2", "mistral"])

@@ -6,9 +6,7 @@ import pandas as pd
 import pytest
 
 import optablate_lite as oa
-from optablate_lite.api.summary import summarize
-from optablate_lite.runs import budgets
-from optablate_lite.tasks.ioi import WORDS
+from optablate_lite.data.ioi import WORDS
 
 
 def legend(result):
@@ -35,8 +33,8 @@ def test_auto_fits_until_more_steps_gain_little_and_says_so(model, task):
     assert auto.table.gap[1] == pytest.approx(long.table.gap[1], rel=0.05)
     assert auto.table.n.tolist() == [420, 420]
     assert (auto.table.converged.tolist(), short.table.converged.tolist()) == ([pd.NA, True], [pd.NA, False])
-    assert "All 1 fitted result(s) converged" in summarize(auto)
-    assert "1 of 1 fitted result(s) had not converged" in summarize(short)
+    assert "All 1 fitted result(s) converged" in auto.summary()
+    assert "1 of 1 fitted result(s) had not converged" in short.summary()
     assert ("Not converged" in legend(auto), "Not converged" in legend(short)) == (False, True)
 
 
@@ -92,11 +90,13 @@ def test_lenses_and_traces_converge_by_default(model, facts_of, documents):
 def test_a_search_holds_each_size_until_it_has_converged(model, task, small_budget, monkeypatch):
     from dataclasses import replace
 
-    from optablate_lite.optimize.plateau import Plateau
+    from optablate_lite.circuits.budgets import BUDGETS
 
-    usual = budgets.CIRCUITS[small_budget]
+    from optablate_lite.optimize.loop import Plateau
+
+    usual = BUDGETS[small_budget]
     held = replace(usual.gates["mean"], plateau=Plateau(steps=6, gain=1.0))
-    monkeypatch.setitem(budgets.CIRCUITS, small_budget, replace(usual, gates={"mean": held}))
+    monkeypatch.setitem(BUDGETS, small_budget, replace(usual, gates={"mean": held}))
     result = oa.find_circuit(model, task, "mean", "100,200", budget=small_budget)
     # Checks come every 2 steps of 15 masked prompts, and the fourth is the first with one 6 steps before it.
     assert result.tables["curves"].prompts.tolist() == list(range(30, 270, 30))
@@ -130,7 +130,7 @@ def test_the_limit_on_test_prompts_counts_queries(model, documents, small_budget
 
 
 def test_a_long_job_says_how_long_before_its_first_stage(model, task, small_budget, monkeypatch, capsys):
-    monkeypatch.setattr("optablate_lite.api.job.operations_per_second", lambda _: 1e4)
+    monkeypatch.setattr("optablate_lite.runs.job.operations_per_second", lambda _: 1e4)
     oa.ablate(model, task, "m1", "mean", budget=small_budget)
     assert capsys.readouterr().err.startswith("From start to end, this job should take about")
 

@@ -12,17 +12,17 @@ import cloudpickle
 import pandas as pd
 import pytest
 import torch
+from small_budgets import APPLICATIONS
 from tqdm import tqdm
 
 import optablate_lite as oa
-from optablate_lite.api import job as jobs
-from optablate_lite.engine.forward import Engine
-from optablate_lite.runs import budgets, units
-from optablate_lite.runs.runner import run_job
-from optablate_lite.tasks.ioi import WORDS
+from optablate_lite.data.ioi import WORDS
+from optablate_lite.engine.transformer import Architecture
+from optablate_lite.runs import units
+from optablate_lite.runs.job import run_in_folder
+from optablate_lite.runs.result import Result
 
 JOBS = ["ablate", "circuit", "trace", "lens", "faithfulness", "elicit"]
-BUDGETS = ["ABLATION", "CIRCUITS", "TRACING", "LENSES", "ELICITATION"]
 PRELOADED = ["optablate_lite.experiments.reproduce", "transformer_lens.model_bridge"]
 PATIENCE = 120  # seconds, for a job that takes about one
 pytestmark = pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
@@ -55,7 +55,7 @@ def job(request, model, task, small_budget, facts_of, documents, fitted):
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
     """Drawing it would take most of each run."""
-    monkeypatch.setattr(jobs, "write_report", lambda *_: None)
+    monkeypatch.setattr(Result, "_write_report", lambda *_: None)
 
 
 def assert_same(one, other):
@@ -99,7 +99,7 @@ def run_elsewhere(prepare, seconds=None):
 
 
 def test_kills_at_random_moments_lose_no_unit_and_change_no_number(job, model_folder, tmp_path):
-    weights, known = model_folder(), {name: getattr(budgets, name) for name in BUDGETS}
+    weights = model_folder()
 
     def save(self, path, save=units.Output.save):
         save(self, path)
@@ -108,9 +108,12 @@ def test_kills_at_random_moments_lose_no_unit_and_change_no_number(job, model_fo
 
     def prepare(name):
         torch.set_num_threads(1)
-        for kind, table in known.items():
-            getattr(budgets, kind).update(table)
-        units.Output.save, units.CHECKPOINT_SECONDS, jobs.write_report = save, 0, lambda *_: None
+        for application in APPLICATIONS:
+            known, budget = application()
+            known["test"] = budget
+        units.Output.save = save
+        units.CHECKPOINT_SECONDS = 0
+        Result._write_report = lambda *_: None
         return partial(job, oa.load_model(weights, "cpu"), out=tmp_path / str(name))
 
     whole = run_elsewhere(partial(prepare, "unbroken"))
@@ -161,10 +164,11 @@ def test_a_folder_of_other_files_is_left_alone(job, model, tmp_path):
 
 def test_a_prediction_that_is_not_a_number_is_an_error(job, model, monkeypatch):
     def spoilt(*arguments, **options):
-        monkeypatch.setattr(Engine, "norm", lambda self, x, plain=Engine.norm: plain(self, x) * torch.nan)
-        return run_job(*arguments, **options)
+        plain = Architecture.norm
+        monkeypatch.setattr(Architecture, "norm", lambda self, x: plain(self, x) * torch.nan)
+        return run_in_folder(*arguments, **options)
 
-    monkeypatch.setattr("optablate_lite.api.job.run_job", spoilt)
+    monkeypatch.setattr("optablate_lite.runs.job.run_in_folder", spoilt)
     with pytest.raises(ValueError, match="NaN"):
         job(model)
 

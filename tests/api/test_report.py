@@ -4,8 +4,8 @@ from html import unescape
 import pytest
 
 import optablate_lite as oa
-from optablate_lite.tasks.ioi import WORDS
-from optablate_lite.viz.report import report_page
+from optablate_lite.data.ioi import WORDS
+from optablate_lite.viz import report_page
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import optablate_lite as oa
-from optablate_lite.tasks.samples import without_strays
+from optablate_lite.data.task import without_strays
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using plain hooks", "ignore:For . component")
 

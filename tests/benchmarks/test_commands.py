@@ -44,4 +44,6 @@ def test_our_optimizer_against_adam(measure, tmp_path):
     table = measure("reproduce optimizer", tmp_path)[0].tables["optimizers"]
     seconds = table.groupby("optimizer").seconds.sum()
     print(f"Ours took {seconds['fast'] / seconds['adam']:.1%} of Adam's processor time.")
-    assert len(table) == 2 * 6
+    gaps = table.pivot(index="component", columns="optimizer", values="gap")
+    assert (gaps.fast / gaps.adam).max() < 1.1
+    assert seconds["fast"] < 0.25 * seconds["adam"]

@@ -63,4 +63,4 @@ def test_a_job_beside_a_busy_process(measure, tmp_path):
         finally:
             busy.kill()
     print(f"{crowded / alone:.1f} times as long beside a busy process")
-    assert crowded < 2.5 * alone
+    assert crowded < 2 * alone

@@ -7,7 +7,7 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.ablation.scoring import Scorer
-from optablate_lite.engine.components import all_components
+from optablate_lite.engine.targets import all_components
 from optablate_lite.engine.models import checked_engine
 
 PROMPTS = 30
@@ -42,7 +42,7 @@ def with_engine(model, prompts, constants):
 
 def test_the_engine_against_hooks(gpt2):
     task, components = oa.ioi(gpt2), all_components(12, 12)
-    means = oa.ablate(gpt2, task, methods=["mean"], progress=False)
+    means = oa.ablate(gpt2, task, methods=["mean"], budget="quick", progress=False)
     prompts = sorted(task.test[:PROMPTS], key=lambda prompt: len(prompt.tokens))
     hooks = [means.hooks(str(component), "mean") for component in components]
     constants = {component: torch.tensor(means.constant(str(component), "mean")) for component in components}

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.engine.models import checked_engine, choose_device, describe, has_hooks, same_model
+from optablate_lite.engine.identity import describe, same_model
+from optablate_lite.engine.models import _has_hooks, checked_engine, choose_device
 from optablate_lite.engine.targets import select_targets
 
 
@@ -25,11 +26,11 @@ def test_a_model_that_the_engine_does_not_match_is_refused(model):
 
 def test_only_the_users_hooks_count_as_hooks(any_model):
     checked_engine(any_model)
-    assert not has_hooks(any_model)
+    assert not _has_hooks(any_model)
     with any_model.hooks([("blocks.1.hook_mlp_out", lambda value, hook: value)]):
-        assert has_hooks(any_model)
+        assert _has_hooks(any_model)
     with any_model.original_model.get_input_embeddings().register_forward_hook(lambda *_: None):
-        assert has_hooks(any_model)
+        assert _has_hooks(any_model)
 
 
 def test_other_objects_and_half_precision_are_refused(model_folder):

@@ -5,13 +5,16 @@ import torch
 
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.steps import adam
+from optablate_lite.optimize.optimizers import Adam, Momentum
+
+PLAIN_DESCENT = Momentum(torch.tensor(0.1), beta=0.0)
 
 
-def minimise(loss, start, schedule, rule=lambda gradient, step, memory: 0.1 * gradient, validate=None):
+def minimise(loss, start, schedule, rule=PLAIN_DESCENT, validate=None):
     validate = validate or (lambda point: float(loss(point)))
-    gradient = lambda point, step: torch.func.grad(loss)(point)  # noqa: E731
-    return descend(start, validate(start), gradient, validate, rule, schedule, Checkpoint())
+    gradient = lambda point, step: torch.func.grad(loss)(point)[None]  # noqa: E731
+    descent = descend(start, validate(start), gradient, validate, rule, schedule, Checkpoint())
+    return descent.best, descent.checks
 
 
 def test_adam_is_pytorchs_at_the_papers_rate():
@@ -24,7 +27,7 @@ def test_adam_is_pytorchs_at_the_papers_rate():
         optimizer.zero_grad()
         loss(theirs).backward()
         optimizer.step()
-    torch.testing.assert_close(minimise(loss, torch.ones(2), Schedule(50, 50), adam)[0], theirs.detach())
+    torch.testing.assert_close(minimise(loss, torch.ones(2), Schedule(50, 50), Adam())[0], theirs.detach())
 
 
 def test_the_two_input_example_costs_log_two():
@@ -32,7 +35,7 @@ def test_the_two_input_example_costs_log_two():
         return -torch.cat([a, torch.zeros(1)]).log_softmax(0).mean()
 
     _, curve = minimise(loss, torch.tensor([2.0]), Schedule(400, 400))
-    assert float(curve[-1, 1]) == pytest.approx(math.log(2), abs=1e-4)
+    assert curve[-1].loss == pytest.approx(math.log(2), abs=1e-4)
 
 
 def test_with_squared_loss_and_a_linear_model_the_best_constant_is_the_mean():
@@ -49,7 +52,7 @@ def test_the_best_point_on_validation_is_kept_and_steps_stop_when_they_no_longer
         lambda a: -a.sum(), torch.zeros(1), schedule, validate=lambda a: 1 + abs(float(a) - 0.3)
     )
     assert float(best) == pytest.approx(0.3)
-    assert curve[:, 0].tolist() == [1, 2, 3, 4]
+    assert [check.step for check in curve] == [0, 1, 2, 3, 4]
 
 
 def test_the_start_is_kept_when_no_step_beats_it():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.plateau import Plateau
+from optablate_lite.optimize.loop import Check, Plateau, Schedule, descend
+from optablate_lite.optimize.optimizers import Momentum
 
 
 def halving(schedule, state):
@@ -13,9 +13,9 @@ def halving(schedule, state):
     return descend(
         torch.ones(1),
         2.0,
-        lambda point, step: point,
+        lambda point, step: point[None],
         lambda point: 1 + float(point),
-        lambda gradient, step, memory: gradient / 2,
+        Momentum(torch.tensor(0.5), beta=0.0),
         schedule,
         state,
     )
@@ -34,18 +34,18 @@ def halving(schedule, state):
     ],
 )
 def test_a_fit_has_converged_when_its_last_steps_gained_little(losses, converged):
-    checks = [(10 * number, loss) for number, loss in enumerate(losses)]
+    checks = [Check(10 * number, loss) for number, loss in enumerate(losses)]
     assert Plateau(steps=20, gain=0.05).reached(checks) == converged
 
 
 def test_steps_stop_at_the_plateau():
-    _, curve = halving(Schedule(100, 1, plateau=Plateau(steps=2, gain=0.01)), Checkpoint())
-    assert curve[-1, 0] == 9  # 2⁻⁷ − 2⁻⁹ is the first such gain under 1%
+    descent = halving(Schedule(100, 1, plateau=Plateau(steps=2, gain=0.01)), Checkpoint())
+    assert descent.checks[-1].step == 9  # 2⁻⁷ − 2⁻⁹ is the first such gain under 1%
 
 
 def test_an_exact_number_of_steps_does_not_stop_early():
     schedule = Schedule(100, 1, min_gain=0.1, plateau=Plateau(steps=2, gain=0.01)).exactly(15)
-    assert halving(schedule, Checkpoint())[1][-1, 0] == 15
+    assert halving(schedule, Checkpoint()).checks[-1].step == 15
 
 
 def test_a_fit_that_runs_out_of_time_gives_its_latest_point():
@@ -54,5 +54,6 @@ def test_a_fit_that_runs_out_of_time_gives_its_latest_point():
             if share >= 0.02:
                 self.deadline = time.monotonic()
 
-    best, curve = halving(Schedule(100, 50), Hurried())
-    assert (best.item(), curve[:, 0].tolist()) == (1 / 8, [3])
+    descent = halving(Schedule(100, 50), Hurried())
+    assert descent.best.item() == 1 / 8
+    assert [check.step for check in descent.checks] == [0, 3]

@@ -12,9 +12,9 @@ import torch
 from distributed import Client, LocalCluster
 
 import optablate_lite as oa
+from optablate_lite.data.ioi import WORDS
 from optablate_lite.runs import cluster as remote
 from optablate_lite.runs.units import Output
-from optablate_lite.tasks.ioi import WORDS
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,8 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,12 +12,13 @@ import torch
 from filelock import FileLock
 
 import optablate_lite as oa
-from optablate_lite.runs import files, units
-from optablate_lite.runs.runner import run_job
+from optablate_lite.runs import job, units
+from optablate_lite.runs.folder import Contents, read_manifest, read_run
+from optablate_lite.runs.reuse import Settings
+from optablate_lite.runs.runner import Runner
 
 CPU = torch.device("cpu")
-SETTINGS = dict.fromkeys(["job", "data", "seed", "budget", "options", "samples"], 0)
-SETTINGS["model"] = {"fingerprint": "0", "log_probs": []}
+SETTINGS = Settings("squares", {"fingerprint": "0", "log_probs": []}, {}, 0, {}, {}, {})
 RESULTS = ["gaps.csv", "curves.csv", "constants.safetensors", "losses.safetensors"]
 
 
@@ -29,11 +32,13 @@ def squares(out, computed, **changes):
         return {"x": torch.tensor([float(number**2)])}
 
     def work(runner):
-        found = runner.stage("square", {str(n): lambda _, n=n: unit(n) for n in range(4)})
-        return files.Results({}, {"squares": {name: tensors["x"].numpy() for name, tensors in found.items()}})
+        found = runner.stage(
+            "square", dict[str, torch.Tensor], {str(n): lambda _, n=n: unit(n) for n in range(4)}
+        )
+        return Contents({}, {"squares": {name: tensors["x"].numpy() for name, tensors in found.items()}})
 
-    run = run_job(SETTINGS | changes, work, out, CPU, progress=False)
-    return [float(run.results.arrays["squares"][str(n)][0]) for n in range(4)]
+    run = job.run_in_folder(replace(SETTINGS, **changes), work, Runner(Path(out), CPU))
+    return [float(run.contents.arrays["squares"][str(n)][0]) for n in range(4)]
 
 
 @pytest.mark.parametrize("optimizer", ["fast", "adam"])
@@ -129,12 +134,10 @@ def test_a_damaged_run_and_a_newer_format_are_refused(tmp_path):
     squares(tmp_path, [])
     (tmp_path / "squares.safetensors").write_bytes(b"cut")
     with pytest.raises(ValueError, match=r"squares\.safetensors is missing or damaged"):
-        files.read_run(tmp_path)
-    (tmp_path / "manifest.json").write_text(
-        json.dumps(files.read_manifest(tmp_path) | {"format_version": 99})
-    )
+        read_run(tmp_path)
+    (tmp_path / "manifest.json").write_text(json.dumps(read_manifest(tmp_path) | {"format_version": 99}))
     with pytest.raises(ValueError, match="newer"):
-        files.read_run(tmp_path)
+        read_run(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +150,7 @@ def test_a_damaged_unit_is_computed_again(tmp_path, monkeypatch, damage):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "write_run", interrupt)
+        patch.setattr(job, "write_run", interrupt)
         with pytest.raises(KeyboardInterrupt):
             squares(tmp_path, [])
     unit = tmp_path / "units" / "square.2.safetensors"

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from optablate_lite.runs import timetable
-from optablate_lite.runs.timetable import Timetable, Work
+from optablate_lite.runs import runner
+from optablate_lite.runs.runner import Timetable, Work
 
 PLAN = {"start": Work(1, 200, flexible=True), "fit": Work(4, 600, flexible=True), "score": Work(2, 100)}
 
@@ -11,7 +11,7 @@ PLAN = {"start": Work(1, 200, flexible=True), "fit": Work(4, 600, flexible=True)
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(timetable.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(runner.time, "monotonic", lambda: now[0])
     return now
 
 

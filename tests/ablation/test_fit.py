@@ -4,13 +4,16 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.ablation import sensitivity
-from optablate_lite.ablation.constants import count_slots, mean_constants
-from optablate_lite.ablation.optimal import TrainingBatches
+from optablate_lite import minimal
+from optablate_lite.ablation import fast_start
+from optablate_lite.ablation.budgets import BUDGETS
+from optablate_lite.ablation.fast_start import FastStart
+from optablate_lite.ablation.fit import TrainingBatches
+from optablate_lite.ablation.methods import count_slots, mean_constants
 from optablate_lite.ablation.scoring import PromptBatch
-from optablate_lite.engine.components import Component
+from optablate_lite.engine.targets import Component
+from optablate_lite.optimize.fisher import probe
 from optablate_lite.optimize.loop import Schedule
-from optablate_lite.runs.budgets import ABLATION
 
 COMPONENTS = [Component(0, 1), Component(1), Component(2, 3), Component(2)]
 
@@ -18,7 +21,7 @@ COMPONENTS = [Component(0, 1), Component(1), Component(2, 3), Component(2)]
 @pytest.fixture
 def budget(monkeypatch, small_budget):
     def change(**changes):
-        monkeypatch.setitem(ABLATION, small_budget, replace(ABLATION[small_budget], **changes))
+        monkeypatch.setitem(BUDGETS, small_budget, replace(BUDGETS[small_budget], **changes))
         return small_budget
 
     return change
@@ -28,8 +31,10 @@ def test_one_backward_pass_gives_each_components_own_gradient(engine, task):
     prompts = task.train[:3]
     tokens = [prompt.tokens for prompt in prompts]
     means = mean_constants(engine, COMPONENTS, tokens, count_slots("per_position", tokens))
-    signs = sensitivity.probe(PromptBatch(engine, prompts).full, torch.Generator().manual_seed(0))
-    for component, g, y in sensitivity._samples(engine, means, tokens, torch.Generator().manual_seed(0)):
+    signs = probe(PromptBatch(engine, prompts).full, torch.Generator().manual_seed(0))
+    for component, g, y in FastStart(engine, means, prompts, 3, 0)._sample(
+        tokens, torch.Generator().manual_seed(0)
+    ):
         for index, prompt in enumerate(prompts):
             clean = PromptBatch(engine, [prompt]).clean
             shift, share = (
@@ -82,8 +87,16 @@ def test_steps_take_fresh_prompts_and_each_is_counted_once(engine, task):
     assert [batches.distinct(30, steps) for steps in (0, 2, 50)] == [30, 60, 70]
 
 
-def test_the_paper_budget_runs_the_papers_optimiser():
-    assert (ABLATION["paper"].optimizer, ABLATION["paper"].adam.steps) == ("adam", 10_000)
+def test_the_paper_budget_takes_the_steps_of_the_papers_optimiser(model, task):
+    """With three training prompts, every batch is the same in both."""
+    few = replace(task, name="prompts", train=[task.train[0]] * 2 + [task.train[30]], test=task.test[:2])
+    few = replace(few, validation=few.train * 4, given_test=False)
+    result = oa.ablate(model, few, "m1", "mean,optimal", budget=oa.Budget("paper", steps=20))
+    tokens = torch.tensor([prompt.tokens for prompt in few.train])
+    mean = torch.tensor(result.constant("m1", "mean"))
+    expected = minimal.optimal_constant(model, [tokens], "m1", steps=20) - mean
+    found = torch.tensor(result.constant("m1")) - mean
+    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 def test_a_step_taken_in_parts_is_the_same_step(model, task, small_budget, monkeypatch):
@@ -91,13 +104,13 @@ def test_a_step_taken_in_parts_is_the_same_step(model, task, small_budget, monke
         return oa.ablate(model, task, ["m1"], ["optimal"], budget=small_budget).tables["curves"].validation
 
     whole = curve()
-    monkeypatch.setattr("optablate_lite.engine.forward.MAX_TOKENS", 100)
+    monkeypatch.setattr("optablate_lite.engine.transformer.MAX_TOKENS", 100)
     assert curve().tolist() == pytest.approx(whole.tolist(), rel=1e-3)
 
 
 def test_the_start_takes_prompts_shorter_than_any_in_the_mean(engine, task):
     means = mean_constants(engine, [Component(0, 1)], [task.train[0].tokens], slots=10)
-    ((_, g, _),) = sensitivity._samples(engine, means, [(0, 5, 6)], torch.Generator())
+    ((_, g, _),) = FastStart(engine, means, [], 1, 0)._sample([(0, 5, 6)], torch.Generator())
     assert g.view(9, -1).any(1).tolist() == [True] * 2 + [False] * 7
 
 
@@ -108,8 +121,8 @@ def test_a_start_gathered_in_two_units_is_the_same_start(model, task, budget, mo
         result = oa.ablate(model, task, ["a1.h0", "m1"], ["optimal"], budget=chosen)
         return result.tables["curves"].validation.tolist()
 
-    monkeypatch.setattr(sensitivity, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(fast_start, "MEMORY_BYTES", memory)
     whole = starts()
-    monkeypatch.setattr(sensitivity, "_SHORT", 0)
-    assert sensitivity.spans(150) == [range(60), range(60, 150)]
+    monkeypatch.setattr(fast_start, "_ONE_UNIT", 0)
+    assert fast_start.spans(150) == [range(60), range(60, 150)]
     assert starts() == pytest.approx(whole, rel=1e-4)

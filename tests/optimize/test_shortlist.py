@@ -1,6 +1,6 @@
 import torch
 
-from optablate_lite.engine.shortlist import Shortlist
+from optablate_lite.optimize.shortlist import Shortlist
 
 
 def test_likely_tokens_are_always_in_and_any_sum_over_the_vocabulary_is_unbiased():

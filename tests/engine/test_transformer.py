@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from optablate_lite.engine import affine, batch
-from optablate_lite.engine.activations import ACTIVATIONS
-from optablate_lite.engine.clean import CleanRun
-from optablate_lite.engine.components import all_components
+from optablate_lite.engine import batch, layers
+from optablate_lite.engine.layers import ACTIVATIONS
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.plain import PlainEngine, clean_run
+from optablate_lite.engine.targets import CleanRun, all_components, parse_target
 
 CPU = torch.device("cpu")
 PROMPTS = [(0, 5, 6, 7, 8), (0, 5, 6), (0, 9), (0, 5, 6, 7, 8), (0, 5, 11, 7, 8, 12, 13)]
@@ -35,6 +35,27 @@ def test_a_prompt_is_not_affected_by_the_rest_of_its_batch(engine, prompts):
     torch.testing.assert_close(log_probs(engine, prompts), alone, atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_any_positions_can_be_scored(any_model):
+    scored = [[1, 4], [2], [0, 1], [3], [2, 3, 6]]
+    packed = batch.pack(PROMPTS, CPU, scored=scored)
+    logits = [any_model(torch.tensor([prompt]))[0, own] for prompt, own in zip(PROMPTS, scored, strict=True)]
+    expected = torch.cat(logits).log_softmax(-1)
+    torch.testing.assert_close(checked_engine(any_model).predict(packed), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["a0.h1", "a2.h3", "m2", "a1.h0+a1.h2+m1+a2.h1"])
+@torch.no_grad()
+def test_an_ablation_at_several_scored_positions_is_that_of_plain_hooks(model, engine, name):
+    target = parse_target(name)
+    packed = batch.pack(PROMPTS, CPU, scored=[[1, 4], [2], [0, 1], [3], [2, 3, 6]])
+    ours = clean_run(engine, packed)
+    theirs = clean_run(PlainEngine.for_targets(model, [target]), packed)
+    value = torch.ones_like(ours.value(target))
+    torch.testing.assert_close(ours.ablated(target, value), theirs.ablated(target, value), atol=1e-4, rtol=0)
+    assert not torch.allclose(ours.ablated(target, value), ours.log_probs(), atol=1e-2)
+
+
 def test_a_common_prefix_is_computed_once():
     assert len(batch.pack(PROMPTS, CPU).tokens) == len(
         {p[:end] for p in PROMPTS for end in range(1, len(p) + 1)}
@@ -50,7 +71,7 @@ def test_batches_hold_every_prompt_once_within_their_limits():
 
 def test_a_components_own_value_changes_nothing_and_another_does(engine):
     run = CleanRun(engine, batch.pack(PROMPTS, CPU))
-    for component in reversed(all_components(engine.n_layers, engine.n_heads)):
+    for component in reversed(all_components(engine.n_layers, engine.architecture.n_heads)):
         torch.testing.assert_close(run.ablated(component, run.value(component)), run.log_probs())
         assert not torch.allclose(run.ablated(component, -run.value(component)), run.log_probs(), atol=1e-3)
 
@@ -58,11 +79,11 @@ def test_a_components_own_value_changes_nothing_and_another_does(engine):
 @pytest.mark.parametrize("onednn", {False, torch.backends.cpu.get_cpu_capability().startswith("AVX")})
 @pytest.mark.parametrize("idle", [0, 11, 16])
 def test_a_product_is_exact_and_its_gradient_close(monkeypatch, onednn, idle):
-    monkeypatch.setattr(affine, "_uses_onednn", lambda device: onednn)
+    monkeypatch.setattr(layers, "_uses_onednn", lambda device: onednn)
     generator = torch.Generator().manual_seed(0)
     x, weight, bias, back = (torch.randn(s, generator=generator) for s in [(16, 20), (20, 9), (9,), (16, 9)])
     back[torch.randperm(16, generator=generator)[:idle]] = 0
-    product = affine.Affine(weight, bias)
+    product = layers.Affine(weight, bias)
     y = product(x.requires_grad_())
     torch.testing.assert_close(y, x @ weight + bias)
     torch.testing.assert_close(product.weight, weight)

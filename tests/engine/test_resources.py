@@ -1,13 +1,14 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from optablate_lite.engine.memory import GB, Footprint, memory_scale
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.resources import GB, Footprint, memory_scale
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
-SHORT = Footprint(weights=2 * GB, per_token=4_000_000, longest=25)
+SHORT = Footprint(fixed=2 * GB, per_token=4_000_000, longest=25)
 
 
 def test_a_limit_shrinks_batches_and_caches_but_never_enlarges_them_on_a_processor():
@@ -23,7 +24,7 @@ def test_a_gpus_batches_go_by_its_memory(monkeypatch, gigabytes, scale):
 
 
 def test_a_prompt_that_does_not_fit_is_refused_with_a_length_and_a_limit_that_would():
-    long = Footprint(weights=2 * GB, per_token=4_000_000, longest=1000, usual_room=2 * GB)
+    long = Footprint(fixed=2 * GB, per_token=4_000_000, longest=1000, usual_room=2 * GB)
     with pytest.raises(ValueError, match=r"up to 500 tokens would fit.*Budget\(memory=6\.9\)"):
         memory_scale(long, CPU, None)
     assert memory_scale(long, CPU, 6.9 * GB) > 0
@@ -32,12 +33,12 @@ def test_a_prompt_that_does_not_fit_is_refused_with_a_length_and_a_limit_that_wo
 def test_batches_follow_the_scale(model):
     engine, prompts = checked_engine(model), [(0, *[token] * 23) for token in range(256)]
     sizes = []
-    for engine.memory_scale in (0.25, 1, 4):
-        sizes.append(max(map(len, engine.batches(prompts))))
+    for scale in (0.25, 1, 4):
+        sizes.append(max(map(len, replace(engine, memory_scale=scale).batches(prompts))))
     assert sizes == [16, 64, 256]
 
 
 def test_bf16_is_not_tried_where_it_would_not_be_used(model, monkeypatch):
-    monkeypatch.setattr("optablate_lite.engine.models.search_dtype", lambda _: torch.float32)
-    monkeypatch.setattr("optablate_lite.engine.forward.Engine.rounded", pytest.fail)
+    monkeypatch.setattr("optablate_lite.engine.transformer.search_dtype", lambda _: torch.float32)
+    monkeypatch.setattr("optablate_lite.engine.transformer.Engine.in_precision", pytest.fail)
     assert checked_engine(model).search_dtype == torch.float32
