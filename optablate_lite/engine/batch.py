@@ -106,7 +106,7 @@ def pack(
     """
     width = max(map(len, prompts))
     row_of: dict[tuple[int, int, int], int] = {}  # by the previous row, the token and the key
-    rows = []
+    rows: list[tuple[int, int, int]] = []  # the token, the position and the first place of each
     grid = []
     for index, (prompt, key) in enumerate(zip(prompts, keys or prompts, strict=True)):
         row = -1

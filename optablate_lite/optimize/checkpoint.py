@@ -70,10 +70,11 @@ def to_tensors(value: Any) -> Tensors:
         return {"": torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)}
     if isinstance(value, list) and all(isinstance(item, (*_NUMBERS, tuple)) for item in value):
         return {"": torch.tensor(value, dtype=torch.float64)}
+    parts: Mapping[Any, Any] = value
     if dataclasses.is_dataclass(value):
         parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    else:
-        parts = dict(value if isinstance(value, Mapping) else enumerate(value))
+    elif isinstance(value, list):
+        parts = dict(enumerate(value))
     return {
         f"{name}/{path}".removesuffix("/"): tensor
         for name, part in parts.items()

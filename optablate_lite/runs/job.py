@@ -91,7 +91,7 @@ def run_in_folder(settings: Settings, work: Callable[[Runner], Contents], runner
 def within_memory(engine: SomeEngine, footprint: Footprint, budget: JobBudget) -> SomeEngine:
     """The engine, with batches and caches sized for the device and the user's limit. It may refuse."""
     scale = memory_scale(footprint, engine.device, budget.limits.memory_bytes())
-    return replace(engine, memory_scale=scale)  # type: ignore[return-value]
+    return replace(engine, memory_scale=scale)
 
 
 def job_settings(
