@@ -1,1 +1,1 @@
-"""Lenses: what a model expects, part of the way through."""
+"""Lenses: what a model expects, part of the way through. Start with `lens.py`, and then `job.py`."""

@@ -1,5 +1,11 @@
-"""Residual streams to fit and score lenses on, each computed once."""
+"""The residual streams on which lenses are fitted and scored, each computed once.
 
+A lens is scored at the last token of a window of text. It is trained on several positions of each window, and
+each of those is one *sample*.
+"""
+
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,85 +13,109 @@ from tempfile import TemporaryFile
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from optablate_lite.ablation.losses import kl_divergence
-from optablate_lite.engine.batch import Tokens, pack
-from optablate_lite.engine.forward import Engine, Stream
-from optablate_lite.engine.recording import MAX_TOKENS, Recording
-from optablate_lite.engine.shortlist import Shortlist
+from optablate_lite.engine.batch import Stream, Tokens, pack
+from optablate_lite.engine.transformer import RECORDED_TOKENS, Engine, Recording
 from optablate_lite.lenses.lens import Translator
+from optablate_lite.optimize.shortlist import Shortlist
 
-# Training samples are kept in memory, then in temporary files, and past both limits computed again.
-CACHE_BYTES, DISK_BYTES = 4_000_000_000, 9_000_000_000
-_SHARD = 128  # windows whose positions are shuffled together
+# Training samples are kept in memory, then in temporary files, and past both limits are computed again.
+MEMORY_BYTES = 4_000_000_000
+DISK_BYTES = 9_000_000_000
+_SHARD_WINDOWS = 128  # a *shard* is about so many windows, whose samples are shuffled together
+_UNEMBEDDED_TOGETHER = 128  # windows, so that their logits stay small
 
 
-def _recorded(
+def even_parts(windows: Sequence[Tokens], count: int) -> list[Sequence[Tokens]]:
+    """Split the windows, in order, into so many parts of nearly one size."""
+    bounds = [len(windows) * part // count for part in range(count + 1)]
+    return [windows[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _recordings(
     engine: Engine, windows: Sequence[Tokens], positions: int
-) -> Iterator[tuple[Recording, Tensor]]:
-    """Runs, and their rows at the last so many positions."""
-    size = max(1, int(engine.memory_scale * MAX_TOKENS) // len(windows[0]))
+) -> Iterator[tuple[Recording, Int[Tensor, " row"]]]:
+    """Run a few windows at a time. Yield each run, with the rows of its windows' last so many positions."""
+    size = max(1, int(engine.memory_scale * RECORDED_TOKENS) // len(windows[0]))
     for start in range(0, len(windows), size):
         batch = pack(windows[start : start + size], engine.device)
-        yield Recording(engine, batch), batch.grid[:, -positions:].flatten()
+        yield engine.recording(batch), batch.grid[:, -positions:].flatten()
 
 
 class LastTokens:
-    """Each layer's stream and attention output, `[layer, window, d_model]`, at the windows' last position."""
+    """What the model computes at the last token of some windows.
+
+    Attributes:
+        streams: `[layer + 1, window, d_model]`, the stream that enters each layer, and then the last.
+        attention: `[layer, window, d_model]`, what each layer's attention adds.
+    """
 
     def __init__(self, engine: Engine, windows: Sequence[Tokens]) -> None:
-        found = [
-            torch.stack([x[rows] for x in (*run.streams, *run.outputs["attn"])])
-            for run, rows in _recorded(engine, windows, 1)
-        ]
+        streams = []
+        attention = []
+        for run, rows in _recordings(engine, windows, positions=1):
+            streams.append(torch.stack([stream[rows] for stream in run.streams]))
+            attention.append(torch.stack([run.attention(layer)[rows] for layer in range(engine.n_layers)]))
         self.engine = engine
-        self.streams, self.attention = torch.cat(found, dim=1).split(engine.n_layers + 1)
-        self._full = [engine.log_probs(part) for part in self.streams[-1].split(_SHARD)]
+        self.streams = torch.cat(streams, dim=1)
+        self.attention = torch.cat(attention, dim=1)
 
     def kl(self, translate: Translator, layer: int) -> Float[Tensor, " window"]:
-        """KL(model ‖ lens)."""
-        finals = translate(self.streams[layer]).split(_SHARD)
-        kl = torch.cat(list(map(kl_divergence, self._full, map(self.engine.log_probs, finals))))
+        """Compute KL(model ‖ lens), for a lens that reads the stream which enters `layer`."""
+        finals = translate(self.streams[layer]).split(_UNEMBEDDED_TOGETHER)
+        pairs = zip(self._model_log_probs, finals, strict=True)
+        kl = torch.cat([kl_divergence(model, self.engine.log_probs(final)) for model, final in pairs])
         if not kl.isfinite().all():
             raise ValueError(f"A lens's KL divergence is NaN or infinite at layer {layer}.")
         return kl
 
+    @cached_property
+    def _model_log_probs(self) -> list[Float[Tensor, "window vocab"]]:
+        return [self.engine.log_probs(final) for final in self.streams[-1].split(_UNEMBEDDED_TOGETHER)]
+
 
 @dataclass(frozen=True)
-class Samples:
-    streams: dict[int, Stream]  # by layer, and the last; in bf16
-    shortlist: Shortlist
-    targets: Stream  # the mean of its unembedding vectors under the model's prediction
+class SampleBatch:
+    """The samples of one training step."""
 
-    def loss(self, engine: Engine, final: Stream) -> Tensor:
-        """The mean KL up to a constant, with no second pass over the vocabulary for the model's side."""
-        normed = engine.norm(final)
-        return (self.shortlist.logits(normed).logsumexp(-1) - (normed * self.targets).sum(-1)).mean()
+    streams: dict[int, Stream]  # in bf16, by the layer that each enters; the last is under `n_layers`
+    shortlist: Shortlist
+    expected_vectors: Stream  # Σ pᵢuᵢ: the tokens' unembedding vectors u, under the model's prediction p
+
+    def __len__(self) -> int:
+        return len(self.expected_vectors)
+
+    def stream(self, layer: int) -> Stream:
+        """Return the stream that enters a layer, in fp32."""
+        return self.streams[layer].float()
+
+    def loss(self, engine: Engine, final: Stream) -> Float[Tensor, ""]:
+        """Compute the mean KL(model ‖ lens) over the shortlist, up to a constant.
+
+        With x the lens's `final` stream after the norm, KL = logsumexp(logits(x)) − x · Σ pᵢuᵢ + constant.
+        So the model's side needs no second pass over the vocabulary.
+        """
+        normed = engine.architecture.norm(final)
+        log_normalizer = self.shortlist.logits(normed).logsumexp(-1)
+        return (log_normalizer - (normed * self.expected_vectors).sum(-1)).mean()
 
     @property
     def nbytes(self) -> int:
-        held = (self.targets, self.shortlist.tokens, self.shortlist.offsets, *self.streams.values())
-        return sum(x.nbytes for x in held)
-
-
-def _on_disk(batches: Sequence[Samples]) -> list[Samples]:
-    """With their streams mapped from a file that has no name, and so goes when they do."""
-    streams = [stream for batch in batches for stream in batch.streams.values()]
-    bits = torch.cat(streams).view(torch.int16).numpy()
-    with TemporaryFile() as file:
-        file.write(bits.data)
-        file.flush()
-        mapped = torch.from_numpy(np.memmap(file, bits.dtype, "c", shape=bits.shape)).view(torch.bfloat16)
-    parts = iter(mapped.split(list(map(len, streams))))
-    return [replace(batch, streams={layer: next(parts) for layer in batch.streams}) for batch in batches]
+        held = (self.expected_vectors, self.shortlist.tokens, self.shortlist.offsets, *self.streams.values())
+        return sum(tensor.nbytes for tensor in held)
 
 
 class TrainingSamples:
-    """The last `positions` of each window, in batches that are the same for every lens and layer.
+    """The batches of training, which are the same for every lens and layer, and come round in a cycle.
 
-    A batch has about `size` samples, and a shortlist of so many `tokens`.
+    Args:
+        layers: Those whose streams are kept, with the last stream.
+        positions: The last so many of each window are samples.
+        batch_size: About how many samples a batch has.
+        shortlist: How many tokens a batch's shortlist has.
     """
 
     def __init__(
@@ -94,53 +124,84 @@ class TrainingSamples:
         windows: Sequence[Tokens],
         layers: Sequence[int],
         positions: int,
-        size: int,
-        tokens: int,
+        batch_size: int,
+        shortlist: int,
     ) -> None:
-        self.engine, self._windows, self._positions, self._tokens = engine, windows, positions, tokens
-        self._layers, self._shards = [*layers, engine.n_layers], max(1, len(windows) // _SHARD)
-        self._parts = max(1, len(windows) // self._shards * positions // size)
-        self._kept: dict[int, list[Samples]] = {}
-        self._latest: dict[int, list[Samples]] = {}
+        self.engine = engine
+        self._layers = [*layers, engine.n_layers]
+        self._positions = positions
+        self._shortlist = shortlist
+        self._shards = even_parts(windows, max(1, len(windows) // _SHARD_WINDOWS))
+        self._batches_per_shard = max(1, len(windows) // len(self._shards) * positions // batch_size)
+        self._kept: dict[int, list[SampleBatch]] = {}  # by shard
+        self._latest: dict[int, list[SampleBatch]] = {}  # the latest shard for which there was no room
         self._bytes = 0
 
     def __len__(self) -> int:
-        return self._shards * self._parts
+        return len(self._shards) * self._batches_per_shard
 
-    def __getitem__(self, step: int) -> Samples:
-        shard, part = divmod(step % len(self), self._parts)
+    def __getitem__(self, index: int) -> SampleBatch:
+        shard, place = divmod(index % len(self), self._batches_per_shard)
         if shard not in self._kept and shard not in self._latest:
-            found = self._shard(shard)
-            self._bytes += sum(each.nbytes for each in found)
-            in_memory = self.engine.memory_scale * CACHE_BYTES
-            if self._bytes <= in_memory:
-                self._kept[shard] = found
-            elif self._bytes <= in_memory + DISK_BYTES and self.engine.device.type == "cpu":
-                self._kept[shard] = _on_disk(found)
-            else:
-                self._latest = {shard: found}
-        return (self._kept.get(shard) or self._latest[shard])[part]
+            self._store(shard, self._compute(shard))
+        return (self._kept.get(shard) or self._latest[shard])[place]
 
-    def first(self, count: int) -> Iterator[Samples]:
-        """Enough batches for so many samples, or all of them."""
-        return (self[step] for step in range(min(len(self), -(-count // len(self[0].targets)))))
+    def first(self, samples: int) -> Iterator[SampleBatch]:
+        """Yield enough batches for so many samples, or else all of them."""
+        wanted = math.ceil(samples / len(self[0]))
+        return (self[index] for index in range(min(len(self), wanted)))
+
+    def _store(self, shard: int, batches: list[SampleBatch]) -> None:
+        self._bytes += sum(batch.nbytes for batch in batches)
+        in_memory = self.engine.memory_scale * MEMORY_BYTES
+        if self._bytes <= in_memory:
+            self._kept[shard] = batches
+        elif self._bytes <= in_memory + DISK_BYTES and self.engine.device.type == "cpu":
+            self._kept[shard] = _on_disk(batches)
+        else:
+            self._latest = {shard: batches}
+
+    def _compute(self, shard: int) -> list[SampleBatch]:
+        """Run the model on a shard's windows, and deal their samples into batches."""
+        streams = self._streams(self._shards[shard])
+        generator = torch.Generator().manual_seed(shard)
+        shuffled = torch.randperm(streams.shape[1], generator=generator)
+        dealt = shuffled.tensor_split(self._batches_per_shard)
+        return [self._batch(streams[:, chosen], generator) for chosen in dealt]
+
+    def _streams(self, windows: Sequence[Tokens]) -> Float[Tensor, "layer sample d_model"]:
+        parts = []
+        for run, rows in _recordings(self.engine, windows, self._positions):
+            parts.append(torch.stack([run.streams[layer][rows] for layer in self._layers]))
+        return torch.cat(parts, dim=1)
+
+    def _batch(
+        self, streams: Float[Tensor, "layer sample d_model"], generator: torch.Generator
+    ) -> SampleBatch:
+        unembed = self.engine.weights.unembed
+        normed = self.engine.architecture.norm(streams[-1])
+        shortlist = Shortlist.draw(
+            self._unembedding, unembed.bias, unembed(normed), self._shortlist, generator
+        )
+        with torch.enable_grad():
+            # The gradient of logsumexp(logits(x)) is Σ pᵢuᵢ.
+            log_normalizers = shortlist.logits(normed.requires_grad_()).logsumexp(-1)
+            (expected_vectors,) = torch.autograd.grad(log_normalizers.sum(), normed)
+        by_layer = dict(zip(self._layers, streams.bfloat16(), strict=True))
+        return SampleBatch(by_layer, shortlist, expected_vectors)
 
     @cached_property
-    def _vectors(self) -> Tensor:
+    def _unembedding(self) -> Float[Tensor, "vocab d_model"]:
         return self.engine.weights.unembed.weight.T.contiguous().to(self.engine.search_dtype)
 
-    def _shard(self, shard: int) -> list[Samples]:
-        start, stop = (len(self._windows) * i // self._shards for i in (shard, shard + 1))
-        runs = _recorded(self.engine, self._windows[start:stop], self._positions)
-        streams = torch.cat(
-            [torch.stack([run.streams[i][rows] for i in self._layers]) for run, rows in runs], 1
-        )
-        generator, unembed, found = torch.Generator().manual_seed(shard), self.engine.weights.unembed, []
-        for rows in torch.randperm(streams.shape[1], generator=generator).tensor_split(self._parts):
-            normed = self.engine.norm(streams[-1, rows])
-            shortlist = Shortlist.draw(self._vectors, unembed.bias, unembed(normed), self._tokens, generator)
-            with torch.enable_grad():
-                total = shortlist.logits(normed.requires_grad_()).logsumexp(-1).sum()
-            kept = dict(zip(self._layers, streams[:, rows].bfloat16(), strict=True))
-            found.append(Samples(kept, shortlist, torch.autograd.grad(total, normed)[0]))
-        return found
+
+def _on_disk(batches: Sequence[SampleBatch]) -> list[SampleBatch]:
+    """Return the batches with their streams mapped from a file that has no name, and so goes when they do."""
+    streams = [stream for batch in batches for stream in batch.streams.values()]
+    bits = torch.cat(streams).view(torch.int16).numpy()  # NumPy has no bf16
+    with TemporaryFile() as file:
+        file.write(bits.data)
+        file.flush()
+        mapped = torch.from_numpy(np.memmap(file, bits.dtype, "c", shape=bits.shape)).view(torch.bfloat16)
+    parts = iter(mapped.split([len(stream) for stream in streams]))
+    return [replace(batch, streams={layer: next(parts) for layer in batch.streams}) for batch in batches]

@@ -4,7 +4,7 @@ import hashlib
 import json
 import pickle
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.engine.forward import Engine
-from optablate_lite.engine.models import describe, same_model
+from optablate_lite.data.text import read_text
+from optablate_lite.engine.identity import describe, same_model
 from optablate_lite.engine.torch_state import default_torch_state
+from optablate_lite.engine.transformer import Engine
 from optablate_lite.engine.weights import Model
-from optablate_lite.formats.checkpoints import find_saved_model, is_revision, source_name
-from optablate_lite.formats.text import read_text
+from optablate_lite.lenses.hub import find_saved_model, is_revision, source_name
+from optablate_lite.lenses.lens import LensWeights, Reader, layers_of
 
 CONFIG = "config.json"
 PARAMS = "params.pt"
@@ -29,16 +30,19 @@ Config = Mapping[str, Any]
 
 
 @default_torch_state()
-def write_tuned_lens(folder: Path, model: Model, engine: Engine, layers: Sequence[Tensor]) -> None:
-    """Write a lens of `model`. Each of `layers` is `[d_model + 1, d_model]`, with the bias last."""
+def write_tuned_lens(folder: Path, model: Model, engine: Engine, weights: LensWeights) -> None:
+    """Write the tuned lens among `weights`, which must have every layer of `model`, to a new folder."""
+    layers = layers_of(engine, weights, "tuned")
+    if len(layers) < engine.n_layers:
+        raise ValueError(f"That format holds every layer, and this run fitted only {layers}.")
     if folder.is_file() or any(folder.glob("*")):
         raise ValueError(f"{folder} is not empty. Choose a new or empty folder.")
     description = describe(engine)
     saved = find_saved_model(model, engine)
     config = {
         "base_model_name_or_path": description["name"],
-        "d_model": layers[0].shape[1],
-        "num_hidden_layers": len(layers),
+        "d_model": engine.d_model,
+        "num_hidden_layers": engine.n_layers,
         "bias": True,
         "base_model_revision": None if saved is None else saved.commit,
         "unembed_hash": None if saved is None else unembedding_hash(saved.unembedding),
@@ -46,16 +50,17 @@ def write_tuned_lens(folder: Path, model: Model, engine: Engine, layers: Sequenc
         _OUR_KEY: description,
     }
     params = {}
-    for index, layer in enumerate(layers):
-        params[f"{index}.weight"] = layer[:-1].T.contiguous()
-        params[f"{index}.bias"] = layer[-1].clone()
+    for layer in layers:
+        matrix_and_bias = weights[Reader("tuned", layer).key].cpu()
+        params[f"{layer}.weight"] = matrix_and_bias[:-1].T.contiguous()
+        params[f"{layer}.bias"] = matrix_and_bias[-1].clone()
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(params, folder / PARAMS)
     (folder / CONFIG).write_text(json.dumps(config) + "\n", encoding="utf-8")
 
 
 @default_torch_state()
-def read_tuned_lens(folder: Path, model: Model, engine: Engine) -> dict[str, Tensor]:
+def read_tuned_lens(folder: Path, model: Model, engine: Engine) -> LensWeights:
     """Read a lens's weights for each layer. A lens of another model or another checkpoint is refused."""
     config, layers = _read_files(folder)
     description = describe(engine)
@@ -71,17 +76,17 @@ def read_tuned_lens(folder: Path, model: Model, engine: Engine) -> dict[str, Ten
         _require_same_weights(folder, config, description)
     else:
         _require_same_checkpoint(folder, config, model, engine)
-    if not engine.weights.rms and layers[:, :-1].sum(1).abs().max() > 0.01:
+    if not engine.architecture.rms_norm and layers[:, :-1].sum(1).abs().max() > 0.01:
         warnings.warn(
             f"The lens in {folder} reads the mean of the stream's coordinates, which TransformerLens "
             "removes. So it predicts differently here than in the tuned-lens package.",
             stacklevel=5,
         )
-    return {f"tuned/{layer}": weights.to(engine.device) for layer, weights in enumerate(layers)}
+    return {Reader("tuned", layer).key: weights.to(engine.device) for layer, weights in enumerate(layers)}
 
 
 def unembedding_hash(unembedding: Float[Tensor, "vocab d_model"]) -> str:
-    """The tuned-lens package's hash: of the matrix's corners, as NumPy prints them by default."""
+    """Compute the tuned-lens package's hash: of the matrix's corners, as NumPy prints them by default."""
     defaults: dict[str, Any] = {"threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False}
     with np.printoptions(precision=1, **defaults):
         printed = np.array_str(unembedding.detach().cpu().float().numpy())
@@ -117,11 +122,11 @@ def _damaged(folder: Path, error: Exception) -> ValueError:
 
 
 def _another_checkpoint(folder: Path, config: Config, evidence: str) -> ValueError:
+    checkpoint = config["base_model_name_or_path"]
     revision = config.get("base_model_revision")
-    return ValueError(
-        f"{folder} holds a lens for another checkpoint of {config['base_model_name_or_path']}"
-        f"{f' (revision {revision})' if revision else ''}: {evidence}."
-    )
+    if revision:
+        checkpoint += f" (revision {revision})"
+    return ValueError(f"{folder} holds a lens for another checkpoint of {checkpoint}: {evidence}.")
 
 
 def _require_same_weights(folder: Path, config: Config, description: Config) -> None:
@@ -160,7 +165,7 @@ def _require_same_checkpoint(folder: Path, config: Config, model: Model, engine:
 
 
 def _original_unembedding(folder: Path, model: Model, engine: Engine) -> Float[Tensor, "vocab d_model"]:
-    """The unembedding before compatibility mode folded the final norm into it."""
+    """Return the unembedding as it was before compatibility mode folded the final norm into it."""
     if not model.compatibility_mode:
         unembedding: Tensor = model.original_model.get_output_embeddings().weight
         return unembedding

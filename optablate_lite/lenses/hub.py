@@ -4,7 +4,6 @@ A loaded model keeps its name but not its revision, and compatibility mode rewri
 found by reading checkpoints again, and keeping the one that predicts what the model does.
 """
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.engine.batch import pack
-from optablate_lite.engine.clean import CleanRun
-from optablate_lite.engine.forward import Engine
+from optablate_lite.engine.identity import predictions
+from optablate_lite.engine.models import divergence, loading_quietly
+from optablate_lite.engine.transformer import Engine
 from optablate_lite.engine.weights import Model
 
 _TOLERANCE = 1e-5  # in nats of KL, which is above rounding and below what a little training does
@@ -30,12 +29,12 @@ class SavedModel:
 
 
 def source_name(model: Model) -> str:
-    """The name on the Hugging Face Hub, or the folder, that the model was loaded from."""
+    """Return the name on the Hugging Face Hub, or the folder, that the model was loaded from."""
     return str(model.original_model.config.name_or_path)
 
 
 def find_saved_model(model: Model, engine: Engine) -> SavedModel | None:
-    """The checkpoint on this machine that is this model, or None if the model or its files have changed."""
+    """Find this model's checkpoint on this machine, or None if the model or its files have changed."""
     name = source_name(model)
     is_folder = Path(name).is_dir()
     for folder in [Path(name)] if is_folder else _downloaded_revisions(name):
@@ -47,13 +46,13 @@ def find_saved_model(model: Model, engine: Engine) -> SavedModel | None:
 
 
 def is_revision(model: Model, engine: Engine, revision: str) -> bool | None:
-    """Whether the model is that revision of its Hub repository, or None if the revision cannot be had."""
+    """Say whether the model is that revision of its Hub repository, or None if that cannot be had."""
     saved = _load(source_name(model), revision)
     return None if saved is None else _predicts_alike(saved, engine)
 
 
 def _downloaded_revisions(name: str) -> list[Path]:
-    """The cache's folder for each revision of a Hub repository. Each is named after its commit."""
+    """List the cache's folder for each revision of a Hub repository. Each is named after its commit."""
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
@@ -72,22 +71,16 @@ def _downloaded_revisions(name: str) -> list[Path]:
 
 
 def _load(name: str, revision: str = "main") -> Any:
-    """The Hugging Face model on the CPU, or None if its files cannot be read."""
+    """Load the Hugging Face model on the CPU, or return None if its files cannot be read."""
     from transformers import AutoModelForCausalLM
-    from transformers.utils import logging
 
-    shows_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with loading_quietly():
             return AutoModelForCausalLM.from_pretrained(
                 name, revision=revision, dtype=torch.float32, trust_remote_code=False
             )
     except (OSError, ValueError):
         return None
-    finally:
-        if shows_bars:
-            logging.enable_progress_bar()
 
 
 @torch.no_grad()
@@ -96,8 +89,5 @@ def _predicts_alike(saved: Any, engine: Engine) -> bool:
         return False
     length = min(16, engine.context)
     tokens = torch.randint(engine.d_vocab, (4, length), generator=torch.Generator().manual_seed(0))
-    batch = pack([tuple(row) for row in tokens.tolist()], engine.device)
-    ours = CleanRun(engine, batch).log_probs().cpu().double().log_softmax(-1)
-    theirs = saved(tokens).logits[:, -1].double().log_softmax(-1)
-    divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
-    return bool(divergence <= _TOLERANCE)
+    ours = predictions(engine, [tuple(prompt) for prompt in tokens.tolist()]).cpu()
+    return bool(divergence(saved(tokens).logits[:, -1], ours).mean() <= _TOLERANCE)

@@ -1,1 +1,0 @@
-"""Users' files, read into plain values."""
