@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -6,10 +7,11 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.experiments.tracing import sharpness
-from optablate_lite.runs import budgets, units
-from optablate_lite.tasks.facts import encode_facts
-from optablate_lite.tracing.oat import Trainer
+from optablate_lite import minimal
+from optablate_lite.data.facts import encode_facts, read_facts
+from optablate_lite.runs import units
+from optablate_lite.tracing.budgets import BUDGETS
+from optablate_lite.tracing.oat import VectorFitter
 
 
 @pytest.fixture(scope="module")
@@ -26,19 +28,29 @@ def result(trace):
     return trace(sites=None, positions="last,all_subject")
 
 
-def test_an_effect_is_what_hooks_give_with_the_stored_vectors(result, model, task, facts_of, hooked_loss):
-    rows = [("", *facts_of(model)[row]) for row in result.tables["facts"].query("split == 'test'").row]
-    facts = sorted(encode_facts(task.encoder, rows, 0), key=lambda fact: fact.row)
+@torch.no_grad()
+def test_an_effect_is_what_hooks_give_with_the_stored_vectors(result, model, task, facts_of):
+    given = [facts_of(model)[row] for row in result.tables["facts"].query("split == 'test'").row]
+    facts = sorted(encode_facts(task.encoder, read_facts(given), 0), key=lambda fact: fact.row)
     row = result.table.query("method == 'oat' and aie < 0.99").sort_values("aie").iloc[-1]
-    cell = row.site, row.position, row.window, row.layer
-    lost = [
-        [hooked_loss(model, f, torch.tensor(result.vector(name)).expand_as, *cell[:2], layers) for f in facts]
-        for name, layers in ((cell, [row.layer]), ("nothing", []))
-    ]
-    assert result.losses(cell) == pytest.approx(lost[0], rel=0.005, abs=1e-6)
-    assert 0 < row.aie == pytest.approx(1 - sum(lost[0]) / sum(lost[1]), rel=0.005)
+    key = (row.site, row.position, row.window, row.layer)
+
+    def lost(name, layers):
+        corrupt = torch.tensor(result.vector(name)).expand_as
+        window = (row.site, row.position, layers)
+        return torch.cat(
+            [
+                minimal.lost_probability(model, torch.tensor([fact.tokens]), fact.subject, corrupt, *window)
+                for fact in facts
+            ]
+        )
+
+    restored = lost(key, [row.layer])
+    corrupted = lost("nothing", [])
+    assert result.losses(key) == pytest.approx(restored.tolist(), rel=0.005, abs=1e-6)
+    assert 0 < row.aie == pytest.approx(float(minimal.indirect_effect(restored, corrupted)), rel=0.005)
     assert row.low <= row.aie < row.high
-    assert row.p_clean - row.p_corrupted == pytest.approx(np.mean(lost[1]), rel=0.005)
+    assert row.p_clean - row.p_corrupted == pytest.approx(float(corrupted.mean()), rel=0.005)
 
 
 def test_the_controls_score_nothing_and_everything(result):
@@ -54,26 +66,26 @@ def test_a_window_that_cannot_matter_gains_nothing_from_its_own_training(result)
 
 
 def test_training_beats_the_mean_on_test_facts(trace, monkeypatch):
-    small = budgets.TRACING["test"]
+    small = BUDGETS["test"]
     longer = replace(small.start, schedule=replace(small.start.schedule, steps=30, check_every=10))
-    monkeypatch.setitem(budgets.TRACING, "test", replace(small, start=longer))
+    monkeypatch.setitem(BUDGETS, "test", replace(small, start=longer))
     result = trace(methods="oat")
     assert result.losses().mean() < 0.9 * result.losses(method="mean").mean()
 
 
 def test_each_window_starts_from_whichever_vector_suits_it_better(trace, monkeypatch):
-    begun, fit = [], Trainer.fit
+    begun = []
 
-    def recorded(self, start, first, window, *rest):
-        begun.append((self, start, first, window))
-        return fit(self, start, first, window, *rest)
+    def recorded(fitter, start, start_loss, window, *rest, fit=VectorFitter.fit):
+        begun.append((fitter, start, start_loss, window))
+        return fit(fitter, start, start_loss, window, *rest)
 
-    monkeypatch.setattr(Trainer, "fit", recorded)
+    monkeypatch.setattr(VectorFitter, "fit", recorded)
     result = trace(sites=None, positions=None, windows=[1, 3], methods="oat")
     vectors = [torch.tensor(result.vector(name)) for name in ("start", "mean")]
-    for trainer, start, first, window in begun[1:]:
-        losses = [float(trainer.validation_losses(vector, [window])) for vector in (start, *vectors)]
-        assert [losses[0], min(losses[1:])] == pytest.approx([first, first], abs=1e-4)
+    for fitter, start, start_loss, window in begun[1:]:
+        own, *offered = (float(fitter.validation_losses(vector, [window])) for vector in (start, *vectors))
+        assert [own, min(offered)] == pytest.approx([start_loss, start_loss], abs=1e-4)
     assert all(any(start.equal(vector) for _, start, _, _ in begun[1:]) for vector in vectors)
 
 
@@ -92,23 +104,32 @@ def test_only_facts_that_the_model_completes_are_used(trace, model, facts_of):
         trace([*wrong, right[0]])
 
 
-def test_an_interrupted_run_resumes_to_the_same_numbers_and_stores_no_text(trace, tmp_path, monkeypatch):
-    calls = iter(range(10**6))
+def test_a_run_interrupted_at_every_checkpoint_is_the_same_and_stores_no_text(trace, tmp_path, monkeypatch):
+    # Small batches of facts, so that the search for known facts and the grids have several checkpoints.
+    monkeypatch.setattr("optablate_lite.tracing.known._TRIED_AT_ONCE", 40)
+    monkeypatch.setattr("optablate_lite.tracing.restore.RECORDED_TOKENS", 80)
+    monkeypatch.setitem(BUDGETS, "test", BUDGETS["test"].with_steps(2))
+    trace(out=tmp_path / "unbroken")
+    seen = set()
 
     def interrupt(self, share, reached=units.SavedCheckpoint.reached):
         reached(self, share)
-        if next(calls) in (1, 6, 12):
+        if (self._path, share) not in seen:
+            seen.add((self._path, share))
             raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        patch.setattr(units, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(units.SavedCheckpoint, "reached", interrupt)
-        for _ in range(3):
-            with pytest.raises(KeyboardInterrupt):
-                trace(out=tmp_path)
-    trace(out=tmp_path)
-    pd.testing.assert_frame_equal(oa.load_run(tmp_path).table, trace().table, check_dtype=False)
-    assert not any(b"went" in path.read_bytes() for path in tmp_path.iterdir())
+    monkeypatch.setattr(units, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(units, "_WORK_PER_SAVE", 0)
+    monkeypatch.setattr(units.SavedCheckpoint, "reached", interrupt)
+    resumed = None
+    while resumed is None:
+        with contextlib.suppress(KeyboardInterrupt):
+            resumed = trace(out=tmp_path / "resumed")
+    stages = {path.name.partition(".")[0] for path, share in seen if 0 < share < 1}
+    assert stages == {"known", "start", "vectors", "mean", "noise"}
+    for name in resumed.manifest["files"]:
+        assert (tmp_path / "resumed" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+    assert not any(b"went" in path.read_bytes() for path in (tmp_path / "resumed").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -130,12 +151,6 @@ def test_bad_arguments_are_refused_before_anything_is_written(trace, tmp_path, o
 
 
 def test_the_plot_has_a_panel_for_each_site_and_position(result):
-    (line, _), *_ = lines = [ax.lines for ax in result.plot().axes]
-    assert len(lines) == 4
-    assert line.get_ydata().tolist() == result.table.aie[:3].tolist()
-
-
-def test_sharpness_of_a_flat_curve_and_a_single_peak():
-    effects = np.array([[0] + [0.2] * 12, [0] + [0] * 9 + [0.5, 0, 0]])
-    table = sharpness((1 - effects)[..., None] * [1, 2, 3], seed=0)
-    assert table.value.tolist() == pytest.approx([0.2, 0.5, 0.3, 0.2, 0, -0.2, 1, 12, 11])
+    panels = result.plot().axes
+    assert len(panels) == 4
+    assert panels[0].lines[0].get_ydata().tolist() == result.table.aie[:3].tolist()

@@ -6,28 +6,27 @@ from functools import partial
 
 import torch
 
+from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.facts import encode_facts, read_facts
 from optablate_lite.engine.models import checked_engine
-from optablate_lite.formats.facts import read_facts
-from optablate_lite.runs.provenance import CHECKOUT
-from optablate_lite.tasks.facts import encode_facts
-from optablate_lite.tasks.task import Encoder
-from optablate_lite.tracing.gnt import trace_grid, with_noise
-from optablate_lite.tracing.restore import POSITIONS, SITES, CleanFacts, Window
+from optablate_lite.experiments.request import SAMPLES
+from optablate_lite.tracing.gnt import with_noise
+from optablate_lite.tracing.restore import POSITIONS, SITES, CleanFacts, Window, trace_grid
 
-WINDOWS = [Window.around(*cell, 12) for cell in itertools.product(SITES, POSITIONS, (1, 5, 9), range(12))]
+WINDOWS = [Window.around(*key, 12) for key in itertools.product(SITES, POSITIONS, (1, 5, 9), range(12))]
 
 
 @torch.no_grad()
 def hooked(model, clean, corrupted):
     """All the facts in one batch, with the clean run computed once."""
-    last = range(len(clean.facts)), clean.lengths - 1, [fact.answer for fact in clean.facts]
+    facts = range(len(clean.facts))
     logits, cache = model.run_with_cache(clean.tokens, names_filter=lambda name: name.endswith("_out"))
 
     def restore(output, hook, name, at):
         return torch.where(at[..., None], cache[name], output)
 
     def probability(logits):
-        return logits[last[:2]].softmax(-1)[last[0], last[2]]
+        return logits[facts, clean.lengths - 1].softmax(-1)[facts, clean.answers]
 
     restored = []
     for window in WINDOWS:
@@ -39,12 +38,15 @@ def hooked(model, clean, corrupted):
 
 
 def test_the_noise_grid_against_hooks(gpt2):
-    facts = encode_facts(Encoder(gpt2), read_facts(CHECKOUT / "data/samples/facts.csv"), 0)
+    facts = encode_facts(Encoder(gpt2), read_facts(SAMPLES / "facts.csv"), 0)
     facts = [fact for fact in facts if len(fact.tokens) == 10][:30]  # so that hooks compute no padding
     began = time.perf_counter()
-    clean = CleanFacts(engine := checked_engine(gpt2), facts)
+    engine = checked_engine(gpt2)
+    clean = CleanFacts(engine, facts)
     corrupted = with_noise(engine, clean, engine.weights.embed.std(0), 0, 0)
-    ours, middle = trace_grid(engine, clean, corrupted, WINDOWS), time.perf_counter()
-    theirs, end = hooked(gpt2, clean, corrupted), time.perf_counter()
+    ours = trace_grid(engine, clean, corrupted, WINDOWS)
+    middle = time.perf_counter()
+    theirs = hooked(gpt2, clean, corrupted)
+    end = time.perf_counter()
     print(f"\n{len(facts)} facts. Hooks: {end - middle:.0f} s. Engine: {middle - began:.0f} s.")
     assert torch.allclose(ours.mean(0), theirs.mean(0), rtol=0.005, atol=1e-5)
