@@ -106,8 +106,8 @@ class Task:
 def task_to_score(model: Model, prompts: Iterable[str]) -> Task:
     """Return a task whose prompts are all for testing, for constants that were fitted elsewhere."""
     test_records = _prompt_records("prompts", prompts, None)
-    # The user called a public function, which called this one.
-    return task_from_records(model, "prompts", [], test_records, seed=0, stacklevel=4)
+    # Between this function and the user's call are `score_constants` and its decorator.
+    return task_from_records(model, "prompts", [], test_records, seed=0, stacklevel=5)
 
 
 def task_from_records(

@@ -1,6 +1,5 @@
 import copy
 import hashlib
-import linecache
 from types import SimpleNamespace
 
 import pytest
@@ -101,15 +100,17 @@ def test_warnings_point_at_the_users_call(model):
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
-def test_prompts_to_score_are_all_for_testing_and_their_warning_skips_the_public_function(model):
-    def public_function():
-        return task_to_score(model, ["the", "to "])
-
-    with pytest.warns(UserWarning, match="end in a space") as caught:
-        task = public_function()
-    assert "= public_function()" in linecache.getline(caught[0].filename, caught[0].lineno)
-    assert [prompt.text for prompt in task.test] == ["the", "to "]
+def test_prompts_to_score_are_all_for_testing_in_their_order(model):
+    task = task_to_score(model, TEXTS)
+    assert [prompt.text for prompt in task.test] == TEXTS
     assert task.train == task.validation == []
+
+
+def test_a_warning_about_prompts_to_score_points_at_the_users_call(model, task, small_budget):
+    fitted = oa.ablate(model, task, ["m1"], ["mean"], budget=small_budget)
+    with pytest.warns(UserWarning, match="end in a space") as caught:
+        oa.score_constants(model, ["the", "to "], fitted, budget=small_budget)
+    assert caught[0].filename == __file__
 
 
 def test_the_stable_hash_is_the_first_63_bits_of_sha256():
