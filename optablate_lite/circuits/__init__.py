@@ -1,1 +1,10 @@
-"""Circuit discovery: the graph of edges, runs with some of them ablated, and the searches."""
+"""Circuit discovery: keep a few edges of the model's graph, ablate the rest, and measure the loss gap.
+
+- `graph` says what an edge is, and `replacements` what an ablated one carries.
+- `masked` runs the model with some edges ablated, and back-propagates. `cells` and `network` serve it.
+- `problem` wraps that as the gaps and gradients that every search uses, and `constants` fits the optimal
+  ablation's constants with them.
+- `search` says what a search is. The searches are in `ugs` (with its loop in `gates`), `eap` and `acdc`.
+- `job` has the public functions, and runs the stages within a budget from `budgets`. `tables`, `files` and
+  `result` write and read what it finds. `manual` has the circuits that people found by hand.
+"""

@@ -1,109 +1,161 @@
-"""ACDC (Conmy et al. 2023): try the edges one by one from the last destination to the first, and drop each
-whose removal raises the gap by less than a threshold.
+"""ACDC (Conmy et al. 2023): try the edges one by one, and drop each that the circuit can do without.
 
-A threshold does not fix a size. So while the circuit is too large we go over what is left of it again, with
-a higher threshold and other prompts, and stop as soon as it is small enough.
+A *sweep* goes from the last destination to the first, and drops an edge if that raises the gap by less than a
+threshold. A threshold does not fix a size. So while the circuit is too large we sweep what is left of it
+again, with a higher threshold and other prompts, and stop as soon as it is small enough.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from optablate_lite.ablation.losses import kl_divergence, loss_gap
-from optablate_lite.circuits.frontier import Frontier
-from optablate_lite.circuits.graph import Circuit, Stage
+from optablate_lite.circuits.budgets import CircuitBudget
+from optablate_lite.circuits.graph import Circuit, Graph, Scores, Sublayer
+from optablate_lite.circuits.masked import IncrementalRun
 from optablate_lite.circuits.problem import Problem
-from optablate_lite.circuits.trials import Trials
-from optablate_lite.engine.shortlist import Shortlist
+from optablate_lite.circuits.search import Curve, Frontier, Search, SearchInputs
+from optablate_lite.data.task import Prompt
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.tasks.task import Prompt
+from optablate_lite.optimize.shortlist import Shortlist
 
-_FIRST = 0.25  # the first threshold, as a share of the empty circuit's gap ÷ the largest size
-_GROWTH = 1.5
-_MAX_TOKENS = 2048  # of the batch, whose run is kept whole
-_SHORTLIST = 4096  # tokens of the vocabulary that a trial reads
+_FIRST_THRESHOLD = 0.25  # as a share of the empty circuit's gap ÷ the largest size
+_THRESHOLD_GROWTH = 1.5  # from one sweep to the next
+_MAX_TOKENS = 2048  # of a sweep's batch, whose run is kept whole
+_SHORTLIST_SIZE = 4096  # tokens of the vocabulary that a trial reads
+
+
+@dataclass
+class AcdcState:
+    """How far the sweeps have come."""
+
+    circuit: Circuit
+    rises: Scores  # of the gap, when each edge was last tried; 1 nat for one that has not been
+    first_threshold: Float[Tensor, ""]
+    frontier: Frontier
+    visits: int = 0  # to sublayers, in all the sweeps together
+    prompts: int = 0  # that the trials have run
+
+    def waiting(self, sizes: Sequence[int]) -> list[int]:
+        """The sizes that have no circuit yet."""
+        return [size for size in sizes if size not in self.frontier.edges]
 
 
 @torch.no_grad()
-def acdc(problem: Problem, sizes: Sequence[int], prompts: int, state: Checkpoint) -> Frontier:
-    graph, frontier = problem.graph, Frontier(state)
-    if not state:
-        first = _FIRST * max(problem.validate(torch.zeros_like(graph.possible)), 1e-6) / max(sizes)
-        state.update(circuit=graph.possible.clone(), rises=graph.possible.float(), first=torch.tensor(first))
-        state.update(visits=torch.tensor(0), tried=torch.tensor(0))
-
-    while waiting := [size for size in sizes if f"edges/{size}" not in state]:
-        if state.out_of_time():
-            _give_up(problem, frontier, waiting)
+def acdc(inputs: SearchInputs, checkpoint: Checkpoint) -> Frontier:
+    """Visit one sublayer after another, until the circuit has shrunk through every size."""
+    problem = inputs.problem
+    graph = problem.graph
+    sizes = inputs.curve.sizes
+    state = checkpoint.restore("acdc", AcdcState) or _whole_graph(problem, max(sizes))
+    while state.waiting(sizes):
+        if checkpoint.out_of_time():
+            _offer_unfinished(problem, state, sizes)
             break
-        sweep, place = divmod(int(state["visits"]), len(graph.stages))
-        batch = problem.batch(sweep, prompts)
-        tokens = int(min(1, problem.exact.network.engine.memory_scale) * _MAX_TOKENS)
-        batch = batch[: max(1, tokens // max(len(prompt.tokens) for prompt in batch))]
-        threshold = float(state["first"]) * _GROWTH**sweep
-        _visit(problem, batch, graph.stages[-1 - place], threshold, waiting, frontier)
-        _offer(problem, frontier, waiting, threshold)
-        state["visits"] = state["visits"] + 1
-        state.reached(1 - int(state["circuit"].sum()) / graph.n_edges)
-    return frontier
+        sweep, visited = divmod(state.visits, len(graph.sublayers))
+        prompts = _sweep_prompts(problem, sweep, inputs.budget.acdc_prompts)
+        threshold = float(state.first_threshold) * _THRESHOLD_GROWTH**sweep
+        _visit(problem, state, state.waiting(sizes), graph.sublayers[-1 - visited], prompts, threshold)
+        _offer_if_small_enough(problem, state, sizes, threshold)
+        state.visits += 1
+        checkpoint.keep(acdc=state)
+        checkpoint.reached(1 - int(state.circuit.sum()) / graph.n_edges)
+    return state.frontier
 
 
-def _give_up(problem: Problem, frontier: Frontier, sizes: Sequence[int]) -> None:
-    """Offer the edges that are left, by how much they mattered. Those not yet tried count as 1 nat."""
-    state = frontier.tensors
-    scores = state["rises"].where(state["circuit"], state["rises"].min() - 1)
-    for size in sizes:
-        circuit = problem.graph.top(scores, size)
-        frontier.offer(size, circuit, scores, problem.validate(circuit), int(state["tried"]))
-        frontier.conclude(size, converged=False)
+def _masked_prompts(curve: Curve, budget: CircuitBudget, graph: Graph) -> float:
+    """Most edges are dropped untried, and a trial runs only a few nodes again."""
+    return graph.n_edges * budget.acdc_prompts / 10
+
+
+ACDC = Search(acdc, _masked_prompts)
+
+
+def _whole_graph(problem: Problem, largest_size: int) -> AcdcState:
+    """The state before the first sweep."""
+    every_edge = problem.graph.possible
+    empty_gap = problem.validate(torch.zeros_like(every_edge))
+    threshold = _FIRST_THRESHOLD * max(empty_gap, 1e-6) / largest_size
+    return AcdcState(every_edge.clone(), every_edge.float(), torch.tensor(threshold), Frontier())
+
+
+def _sweep_prompts(problem: Problem, sweep: int, count: int) -> list[Prompt]:
+    """So many prompts for one sweep, or fewer if they are long."""
+    prompts = problem.batch(sweep, count)
+    max_tokens = int(min(1, problem.exact.network.engine.memory_scale) * _MAX_TOKENS)
+    longest = max(len(prompt.tokens) for prompt in prompts)
+    return prompts[: max(1, max_tokens // longest)]
 
 
 def _visit(
     problem: Problem,
-    prompts: Sequence[Prompt],
-    stage: Stage,
-    threshold: float,
+    state: AcdcState,
     sizes: Sequence[int],
-    frontier: Frontier,
+    sublayer: Sublayer,
+    prompts: Sequence[Prompt],
+    threshold: float,
 ) -> None:
-    """Try each edge into the stage."""
-    graph, state = problem.graph, frontier.tensors
-    if not (circuit := state["circuit"])[stage.destinations].any():
+    """Try each edge into the sublayer, from the last to the first."""
+    edges = state.circuit[sublayer.destinations].nonzero().flip(0).tolist()
+    if not edges:
         return
-    gap = _gap_within(problem, prompts, circuit)
-    now = gap(circuit)
-    for row, source in circuit[stage.destinations].nonzero().flip(0).tolist():
-        destination = stage.destinations.start + row
-        if circuit.sum() <= min(sizes) or not circuit[destination, source]:
+    gap_of = gap_within(problem, prompts, state.circuit)
+    gap = gap_of(state.circuit)
+    for place, source in edges:
+        edge = (sublayer.destinations.start + place, source)
+        if state.circuit.sum() <= min(sizes):
+            break
+        if not state.circuit[edge]:  # dropping an earlier edge left it dangling
             continue
-        trial = circuit.clone()
-        trial[destination, source] = False
-        state["rises"][destination, source] = rise = gap(trial := graph.prune(trial)) - now
-        state["tried"] += len(prompts)
+        trial = state.circuit.clone()
+        trial[edge] = False
+        trial = problem.graph.prune(trial)
+        rise = gap_of(trial) - gap
+        state.rises[edge] = rise
+        state.prompts += len(prompts)
         if rise < threshold:
-            state["circuit"] = circuit = trial
-            now += rise
-            _offer(problem, frontier, sizes, threshold)
+            state.circuit = trial
+            gap += rise
+            _offer_if_small_enough(problem, state, sizes, threshold)
 
 
-def _gap_within(problem: Problem, prompts: Sequence[Prompt], circuit: Circuit) -> Callable[[Circuit], float]:
-    """The mean gap of any part of `circuit`. In fp32, since rises are differences that bf16 would drown."""
-    network, full = problem.exact.network, problem.exact.full(prompts)
-    engine, run = network.engine, Trials(network, prompts, problem.replacement, circuit)
-    unembed, likely = engine.weights.unembed, torch.cat([full, engine.log_probs(run.final(circuit))])
-    shortlist = Shortlist.draw(unembed.weight.T, unembed.bias, likely, _SHORTLIST, problem.generator(0))
+def gap_within(problem: Problem, prompts: Sequence[Prompt], circuit: Circuit) -> Callable[[Circuit], float]:
+    """Return a function that gives the mean gap of any part of `circuit`, over a shortlist of tokens.
+
+    It works in fp32, since rises are small differences that bf16 would drown.
+    """
+    engine = problem.exact.network.engine
+    unembed = engine.weights.unembed
+    full = problem.exact.full(prompts)
+    run = IncrementalRun(problem.exact.network, prompts, problem.replacement, circuit)
+    predictions = torch.cat([full, engine.log_probs(run.final_stream(circuit))])
+    generator = problem.generator(0)
+    shortlist = Shortlist.draw(unembed.weight.T, unembed.bias, predictions, _SHORTLIST_SIZE, generator)
     full = (full[:, shortlist.tokens] + shortlist.offsets - unembed.bias[shortlist.tokens]).log_softmax(-1)
 
     def gap(edges: Circuit) -> float:
-        ablated = shortlist.logits(engine.norm(run.final(edges))).log_softmax(-1)
+        ablated = shortlist.logits(engine.architecture.norm(run.final_stream(edges))).log_softmax(-1)
         return float(loss_gap(kl_divergence, full, ablated, prompts).mean())
 
     return gap
 
 
-def _offer(problem: Problem, frontier: Frontier, sizes: Sequence[int], price: float) -> None:
-    state, circuit = frontier.tensors, frontier.tensors["circuit"]
-    for size in sizes:
-        if circuit.sum() <= size and f"edges/{size}" not in state:
-            gap = problem.validate(circuit)
-            frontier.offer(size, circuit, state["rises"], gap, int(state["tried"]), price)
+def _offer_if_small_enough(
+    problem: Problem, state: AcdcState, sizes: Sequence[int], threshold: float
+) -> None:
+    for size in state.waiting(sizes):
+        if state.circuit.sum() <= size:
+            gap = problem.validate(state.circuit)
+            state.frontier.offer(size, state.circuit, state.rises, gap, state.prompts, threshold)
+
+
+def _offer_unfinished(problem: Problem, state: AcdcState, sizes: Sequence[int]) -> None:
+    """When time has run out, offer those of the remaining edges whose rises were the largest."""
+    scores = state.rises.where(state.circuit, state.rises.min() - 1)
+    for size in state.waiting(sizes):
+        circuit = problem.graph.top(scores, size)
+        state.frontier.offer(size, circuit, scores, problem.validate(circuit), state.prompts)
+        state.frontier.converged[size] = False

@@ -1,7 +1,13 @@
-"""What a masked run has to compute. A *cell* is one node, or one destination, at one row of the batch.
+"""What a masked run has to compute, and the two operations in which it spends its time.
 
-A prompt needs a node only if its own edges lead from there to the logits, and at earlier positions only if
-they lead through some head's keys or values. In a sparse circuit, that leaves few cells.
+A *cell* is one node at one row of the batch: head a9.h6 at the fifth token of the second prompt, say. A
+destination has cells in the same way. A dense run would compute every cell, but most do not matter:
+
+- a prompt needs a node only if its own edges lead from that node to the logits;
+- it needs the node before its last token only if they lead there through some head's keys or values.
+
+`Layout` finds the cells that are left, and `Cells` numbers them, so that all their vectors fit in one
+`[cell, width]` buffer. `mix` adds such vectors up along edges, and `ByNode` multiplies them by weights.
 """
 
 import itertools
@@ -10,33 +16,43 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
 from optablate_lite.circuits.graph import Circuit, Graph
-from optablate_lite.engine.batch import Batch, Tokens, pack
+from optablate_lite.engine.batch import Tokens, pack, private_keys
+from optablate_lite.engine.layers import multiplier
 
-_LAST, _EVERY = 1, 2  # the positions at which something is needed; 0 is none
+CellVectors = Float[Tensor, "cell width"]
+
+# How widely a prompt needs a node. 0 is not at all.
+_AT_SCORED = 1
+_EVERYWHERE = 2
 
 
 @dataclass(frozen=True)
 class Cells:
-    """The cells of some nodes, node by node. They are numbered from 1, and a buffer keeps zeros at 0."""
+    """The cells of some nodes, or of some destinations, node by node.
+
+    They are numbered from 1. Every buffer keeps zeros at 0, so a cell that does not exist adds nothing.
+    """
 
     numbers: Int[Tensor, "node row"]  # 0 where there is no cell
     nodes: Int[Tensor, " cell"]
     rows: Int[Tensor, " cell"]
-    bounds: list[int]  # each node's first number, and the end
+    bounds: list[int]  # each node's first number, and then the end
 
     @classmethod
     def where(cls, needed: Bool[Tensor, "node row"]) -> Self:
+        """Number the cells that are needed."""
         numbers = needed.flatten().cumsum(0).view_as(needed) * needed
         nodes, rows = needed.nonzero().T.contiguous()
-        return cls(numbers, nodes, rows, [*itertools.accumulate(needed.sum(1).tolist(), initial=1)])
+        bounds = list(itertools.accumulate(needed.sum(1).tolist(), initial=1))
+        return cls(numbers, nodes, rows, bounds)
 
     def __getitem__(self, nodes: slice) -> Self:
-        """Of these nodes alone, which are then counted from 0. The cells keep their numbers."""
+        """The cells of these nodes, which are then counted from 0. The cells keep their numbers."""
         bounds = self.bounds[nodes.start : nodes.stop + 1]
         own = slice(bounds[0] - self.bounds[0], bounds[-1] - self.bounds[0])
         return type(self)(self.numbers[nodes], self.nodes[own] - nodes.start, self.rows[own], bounds)
@@ -47,53 +63,141 @@ class Cells:
 
     @property
     def span(self) -> slice:
+        """Where their vectors lie in a buffer."""
         return slice(self.bounds[0], self.bounds[-1])
 
 
 class Layout:
-    """A batch's rows, and the cells that each prompt's `edges` call for.
+    """A batch's rows, and the cells of the sources and the destinations that its `edges` call for.
 
-    No mask matters in the first `fixed` positions of a prompt, so prompts may share those rows.
+    Args:
+        shared: For each prompt, the number of opening tokens at which ablation changes nothing. No mask
+            matters there, so prompts may share those rows. Every later row has one prompt as its *owner*.
+        edges: One circuit for all the prompts, or one for each.
     """
 
-    def __init__(self, graph: Graph, prompts: Sequence[Tokens], fixed: Sequence[int], edges: Circuit) -> None:
-        device, count = edges.device, len(prompts)
-        keys = [(-1,) * n + (i,) * (len(prompts[i]) - n) for i, n in enumerate(fixed)]
-        self.batch: Batch = pack(prompts, device, keys)
-        grid, rows = self.batch.grid, len(self.batch.tokens)
+    def __init__(
+        self, graph: Graph, prompts: Sequence[Tokens], shared: Sequence[int], edges: Circuit
+    ) -> None:
+        device = edges.device
+        n_prompts = len(prompts)
+        self.batch = pack(prompts, device, private_keys(prompts, shared))
+        grid = self.batch.grid
+        n_rows = len(self.batch.tokens)
         positions = torch.arange(grid.shape[1], device=device)
-        self._own = self.batch.real & (positions >= torch.tensor(fixed, device=device)[:, None])
-        self.owners = torch.full((rows,), count, device=device)  # each row's prompt, if it has only one
-        self.owners[grid[self._own]] = self._own.nonzero()[:, 0]
-        level = torch.full_like(self.owners, _EVERY).index_fill_(0, self.batch.last, _LAST)
+        self._owned = self.batch.real & (positions >= torch.tensor(shared, device=device)[:, None])
+        # The shared rows belong to one more prompt, which has no edges.
+        self.owners = torch.full((n_rows,), n_prompts, device=device)
+        self.owners[grid[self._owned]] = self._owned.nonzero()[:, 0]
 
-        def needed(reach: Tensor) -> Bool[Tensor, "node row"]:
-            return functional.pad(reach.expand(count, -1).T, (0, 1))[:, self.owners] >= level
+        least_need = torch.full_like(self.owners, _EVERYWHERE).index_fill_(0, self.batch.scored, _AT_SCORED)
 
-        sources, destinations, attended = _reach(graph, edges.view(-1, *graph.possible.shape))
-        contains = torch.zeros(count, rows, device=device).scatter_(1, grid, 1)
-        attended = attended.expand(count, -1).T.float() @ contains > 0
-        self.sources = Cells.where(needed(sources))
-        self.destinations = Cells.where(needed(destinations) | attended)
+        def needed(needs: Int[Tensor, "prompt node"]) -> Bool[Tensor, "node row"]:
+            by_owner = functional.pad(needs.expand(n_prompts, -1).T, (0, 1))
+            return by_owner[:, self.owners] >= least_need
+
+        source_needs, destination_needs, attended = _needs(graph, edges.view(-1, *graph.possible.shape))
+        # A head attends to keys and values at all of its prompt's rows, the shared ones included.
+        has_row = torch.zeros(n_prompts, n_rows, device=device).scatter_(1, grid, 1)
+        attended_rows = attended.expand(n_prompts, -1).T.float() @ has_row > 0
+        self.sources = Cells.where(needed(source_needs))
+        self.destinations = Cells.where(needed(destination_needs) | attended_rows)
 
     def by_prompt(self, cells: Cells) -> Int[Tensor, "node prompt pos"]:
-        """The numbers of the cells in each prompt's own rows, and 0 elsewhere."""
-        return cells.numbers[:, self.batch.grid] * self._own
+        """The numbers of the cells in the rows that each prompt owns, and 0 elsewhere."""
+        return cells.numbers[:, self.batch.grid] * self._owned
 
 
-def _reach(graph: Graph, edges: Circuit) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each prompt needs each source and each destination, and which keys and values it attends to."""
+def _needs(graph: Graph, edges: Circuit) -> tuple[Tensor, Tensor, Tensor]:
+    """Work back from the logits, since a source is needed wherever a destination that reads it is.
+
+    Returns how widely each prompt needs each source and each destination, and whether each destination is a
+    key or a value of a head that the prompt needs.
+    """
     nodes = torch.zeros(len(edges), len(graph.sources) + 1, dtype=torch.uint8, device=edges.device)
     destinations = nodes.new_zeros(edges.shape[:2])
     attended = torch.zeros_like(destinations, dtype=torch.bool)
-    nodes[:, -1] = _LAST
-    for stage in reversed(graph.stages):
-        own = nodes[:, stage.nodes]
-        if stage.kind == "heads":
-            live = (own > 0).repeat(1, 2)
-            attended[:, stage.destinations.start + graph.n_heads : stage.destinations.stop] = live
-            own = torch.cat([own, live.byte() * _EVERY], dim=1)
-        destinations[:, stage.destinations] = own
-        read = (edges[:, stage.destinations, : stage.reads] * own[..., None]).amax(1)
-        nodes[:, : stage.reads].clamp_(min=read)
+    nodes[:, -1] = _AT_SCORED
+    for sublayer in reversed(graph.sublayers):
+        own = sublayer.destinations
+        needs = nodes[:, sublayer.nodes]
+        if sublayer.kind == "heads":
+            keys_and_values = (needs > 0).repeat(1, 2)
+            attended[:, own.start + graph.n_heads : own.stop] = keys_and_values
+            needs = torch.cat([needs, keys_and_values.byte() * _EVERYWHERE], dim=1)
+        destinations[:, own] = needs
+        through_edges = (edges[:, own, : sublayer.n_sources] * needs[..., None]).amax(1)
+        nodes[:, : sublayer.n_sources].clamp_(min=through_edges)
     return nodes[:, :-1], destinations, attended
+
+
+def mix(
+    weights: Float[Tensor, "prompt node term"],
+    owners: Int[Tensor, " row"],
+    cells: Cells,
+    numbers: Int[Tensor, "term row"],
+    vectors: CellVectors,
+) -> CellVectors:
+    """For each cell, compute Σ over terms of weights[owner, node, term] · vectors[numbers[term, row]].
+
+    Only the nonzero weights are visited, so the time goes by the number of edges that are kept.
+    """
+    n_nodes = weights.shape[1]
+    if n_nodes > 1 and torch.equal(weights, weights[:, :1].expand_as(weights)):
+        # Every node has the same sum, as in the whole graph, so it is taken once for each row.
+        once = Cells.where((cells.numbers > 0).any(0, keepdim=True))
+        sums = mix(weights[:, :1], owners, once, numbers, vectors)
+        return sums.index_select(0, once.numbers[0, cells.rows] - 1)
+
+    # The nonzero weights lie in one list, with a run for each pair of a prompt and a node.
+    is_nonzero = weights != 0
+    nonzero = is_nonzero.nonzero(as_tuple=True)
+    run_lengths = is_nonzero.sum(-1).flatten()
+    run_starts = run_lengths.cumsum(0) - run_lengths
+
+    # Each cell gets a bag for `embedding_bag` to add up, with an item for each weight of its run.
+    runs = owners[cells.rows] * n_nodes + cells.nodes
+    bag_sizes = run_lengths[runs]
+    bag_starts = bag_sizes.cumsum(0) - bag_sizes
+    bag_of_item = torch.repeat_interleave(bag_sizes)
+    items = torch.arange(len(bag_of_item), device=owners.device)
+    in_list = items + (run_starts[runs] - bag_starts).index_select(0, bag_of_item)
+
+    terms = nonzero[2].index_select(0, in_list)
+    rows = cells.rows.index_select(0, bag_of_item)
+    item_numbers = numbers.take(terms * numbers.shape[1] + rows)
+    item_weights = weights[nonzero].to(vectors.dtype).index_select(0, in_list)
+    return functional.embedding_bag(
+        item_numbers, vectors, bag_starts, mode="sum", per_sample_weights=item_weights
+    )
+
+
+class ByNode:
+    """Multiplies each cell's vector by its node's matrix."""
+
+    def __init__(self, matrices: Float[Tensor, "node d_in d_out"]) -> None:
+        self._multipliers = list(map(multiplier, matrices))
+        self._d_out = matrices.shape[-1]
+
+    def __call__(
+        self,
+        vectors: CellVectors,
+        cells: Cells,
+        out: CellVectors | None = None,
+        keep: Float[Tensor, "cell 1"] | None = None,
+    ) -> CellVectors:
+        """Write the products to `out` or, given `keep`, write the products + keep · out."""
+        if out is None:
+            out = vectors.new_empty(len(vectors), self._d_out, dtype=torch.float32)
+        first = cells.bounds[0]
+        for multiply, (start, stop) in zip(self._multipliers, itertools.pairwise(cells.bounds), strict=True):
+            if stop == start:
+                continue
+            own = slice(start - first, stop - first)
+            product = multiply(vectors[own])
+            own_out = out[own]
+            if keep is None:
+                own_out.copy_(product)
+            else:  # node by node, while the product is still in the processor's cache
+                torch.addcmul(product, own_out, keep[own], out=own_out)
+        return out

@@ -1,110 +1,155 @@
-"""A circuit's constants under optimal ablation: one for each source, at every position but the first."""
+"""A circuit's constants under optimal ablation: one for each source, shared by every position but BOS.
+
+What is fitted is a *shift* from where they start, as one flat vector over all the sources.
+"""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from optablate_lite.ablation.losses import Gaps
 from optablate_lite.ablation.methods import Replacement
+from optablate_lite.circuits.budgets import CONSTANTS_PLATEAU, ConstantFit, ConstantSteps
 from optablate_lite.circuits.graph import Circuit
-from optablate_lite.circuits.problem import Gradients, Problem
+from optablate_lite.circuits.problem import MaskedGradients, Problem
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.loop import Schedule, descend
-from optablate_lite.optimize.steps import Recent, Vector, adam
+from optablate_lite.optimize.loop import Check, descend
+from optablate_lite.optimize.optimizers import (
+    Adam,
+    EmpiricalFisher,
+    EmpiricalFisherState,
+    Gradients,
+    Optimizer,
+    Point,
+)
 from optablate_lite.stats import clearly_lower
 
-Start = TypeVar("Start", Tensor, Replacement)
-_ASTRAY = 10  # times the spread; a good circuit's constants move by less than 2
-_CALMER = 0.2
-_FADED = 0.05  # of the full rate
+DIVERGENCE_LIMIT = 10  # times the sources' spread; a good circuit's constants move by less than 2
+RESTART_RATE = 0.2  # the share of its rate that a fit keeps at each restart
+
+Shifted = TypeVar("Shifted", Tensor, Replacement)
 
 
-@dataclass(frozen=True)
-class ConstantSteps:
-    optimizer: str  # "fast" or "adam"
-    rate: float
-
-    def step(
-        self,
-        shift: Vector,
-        spread: Vector,
-        gradient: Tensor,
-        age: int,
-        memory: dict[str, Tensor],
-        share: float,
-    ) -> Vector:
-        """What to subtract from `shift`, at a `share` of the rate.
-
-        Where no constants can close most of the gap, the fast steps are far too long. Layer norm hides the
-        growth, so the constants would swell until they drown the circuit's edges. They start again instead.
-        """
-        if self.optimizer == "adam":
-            return share * adam(gradient, age, memory, self.rate)
-        calm, way = memory.get("calm", shift.new_ones(())), Recent(spread, self.rate)(gradient, age, memory)
-        if shift.norm() > _ASTRAY * spread.norm():
-            memory["calm"] = _CALMER * calm
-            return shift.clone()
-        return share * calm * way
-
-    def gradient(self, sampled: Gradients) -> Tensor:
-        """In the form that the rule takes. The fast one's rate is a share of the gap."""
-        if not sampled.constants.isfinite().all():
-            raise ValueError("The gradient of the loss is NaN or infinite for the circuit's constants.")
-        if self.optimizer == "adam":
-            return sampled.constants.mean(0)
-        return sampled.constants / sampled.gaps.mean().clamp(min=1e-6)
-
-
-@dataclass(frozen=True)
-class ConstantFit:
-    steps: ConstantSteps
-    schedule: Schedule
-    prompts: int = 15
-    fading: bool = False  # the rate falls in a straight line to zero
-    # For a fit of unknown length: the rate falls over so many steps, and then stays low.
-    fade_steps: int | None = None
-
-    def share(self, step: int) -> float:
-        """The share of the full rate that this step takes."""
-        if self.fade_steps is not None:
-            return max(_FADED, 1 - (step - 1) / self.fade_steps)
-        return 1 - self.fading * (step - 1) / self.schedule.steps
-
-
-def with_shift(start: Start, shift: Vector) -> Start:
-    """Constants moved by `shift` at every position but the first. Donors have nothing to move."""
+def with_shift(start: Shifted, shift: Point) -> Shifted:
+    """Move constants by `shift`, at every position but BOS. Donors have nothing to move."""
     return torch.cat([start[:1], start[1:] + shift]) if isinstance(start, Tensor) else start
 
 
-def fit_constants(
-    problem: Problem, circuit: Circuit, spread: Vector, fit: ConstantFit, state: Checkpoint
-) -> tuple[Vector, Float[Tensor, "check 2"]]:
-    """The best shift from the problem's constants, and each check's training prompts and validation gap.
+@dataclass(frozen=True)
+class RestartState:
+    fisher: EmpiricalFisherState
+    slowdown: Float[Tensor, ""]  # RESTART_RATE to the power of the restarts so far
 
-    The shift is zero unless it is clearly better than that on the validation prompts.
+    @property
+    def count(self) -> int:
+        return self.fisher.count
+
+
+@dataclass(frozen=True)
+class RestartOnDivergence:
+    """`EmpiricalFisher`'s steps for a shift, which goes back to 0 and slows down whenever it grows too large.
+
+    Those steps are sized by the gap, so they are far too long where no constants can close most of it. Layer
+    norm hides the growth, and the constants would swell until they drown the circuit's edges. So
+
+        step = rate_share · slowdown · Fisher step, while ‖shift‖ ≤ DIVERGENCE_LIMIT · ‖spread‖,
+
+    and otherwise the step is the whole shift, and the slowdown is multiplied by RESTART_RATE.
     """
 
-    def gradient(shift: Vector, step: int) -> Tensor:
-        prompts, constants = problem.batch(step, fit.prompts), with_shift(problem.replacement, shift)
-        mask = circuit.float().expand(len(prompts), -1, -1)
-        return fit.steps.gradient(problem.rough.gradients(prompts, mask, constants, constants=True))
+    fisher: EmpiricalFisher  # whose scale is the sources' spread
+    rate_share: float = 1.0
 
-    def gaps(shift: Vector) -> Tensor:
+    def init(self, point: Point) -> RestartState:
+        return RestartState(self.fisher.init(point), point.new_ones(()))
+
+    def update(self, gradients: Gradients, state: RestartState, point: Point) -> tuple[Point, RestartState]:
+        step, fisher_state = self.fisher.update(gradients, state.fisher, point)
+        if point.norm() > DIVERGENCE_LIMIT * self.fisher.scale.norm():
+            return point.clone(), RestartState(fisher_state, RESTART_RATE * state.slowdown)
+        return self.rate_share * state.slowdown * step, RestartState(fisher_state, state.slowdown)
+
+
+def constant_optimizer(steps: ConstantSteps, spread: Point, rate_share: float = 1.0) -> Optimizer[Any]:
+    """The optimiser that `steps` names, at a share of its rate. One state serves it at any share."""
+    if steps.optimizer == "adam":
+        return Adam(rate_share * steps.rate)
+    return RestartOnDivergence(EmpiricalFisher(spread, steps.rate), rate_share)
+
+
+def constant_gradients(steps: ConstantSteps, measured: MaskedGradients) -> Gradients:
+    """Each prompt's gradient. The fast optimiser takes them in units of the gap, as its rate is."""
+    if not measured.constants.isfinite().all():
+        raise ValueError("The gradient of the loss is NaN or infinite for the circuit's constants.")
+    if steps.optimizer == "adam":
+        return measured.constants
+    return measured.constants / measured.gaps.mean().clamp(min=1e-6)
+
+
+@dataclass(frozen=True)
+class _Fading:
+    """A fit's optimiser, at the share of its rate that each step is due."""
+
+    fit: ConstantFit
+    spread: Point
+
+    def init(self, point: Point) -> Any:
+        return constant_optimizer(self.fit.steps, self.spread).init(point)
+
+    def update(self, gradients: Gradients, state: Any, point: Point) -> tuple[Point, Any]:
+        rate_share = self.fit.rate_share(state.count + 1)
+        return constant_optimizer(self.fit.steps, self.spread, rate_share).update(gradients, state, point)
+
+
+class FitCheck(NamedTuple):
+    """The validation gap after so many training prompts."""
+
+    prompts: int
+    gap: float
+
+
+@dataclass(frozen=True)
+class FittedShift:
+    """The shift that was best on the validation prompts, and every check from the start on."""
+
+    shift: Point
+    curve: list[FitCheck]
+
+    def has_converged(self, batch_size: int) -> bool:
+        """Whether its validation gap had stopped falling when the steps ended."""
+        return CONSTANTS_PLATEAU.reached([Check(prompts // batch_size, gap) for prompts, gap in self.curve])
+
+
+def fit_constants(
+    problem: Problem, circuit: Circuit, spread: Point, fit: ConstantFit, checkpoint: Checkpoint
+) -> FittedShift:
+    """Find the shift of the problem's constants that leaves the circuit the least gap.
+
+    The shift is zero unless the best one is clearly better than that on the validation prompts.
+    """
+
+    def gradients(shift: Point, step: int) -> Gradients:
+        prompts = problem.batch(step, fit.prompts)
+        mask = circuit.float().expand(len(prompts), -1, -1)
+        constants = with_shift(problem.replacement, shift)
+        measured = problem.low_precision.gradients(prompts, mask, constants, constants=True)
+        return constant_gradients(fit.steps, measured)
+
+    def validation_gaps(shift: Point) -> Gaps:
         return problem.exact.gaps(problem.validation, circuit, with_shift(problem.replacement, shift)).cpu()
 
-    def validate(shift: Vector) -> float:
-        return float(gaps(shift).mean())
+    def validate(shift: Point) -> float:
+        return float(validation_gaps(shift).mean())
 
-    def rule(gradient: Tensor, step: int, memory: dict[str, Tensor]) -> Vector:
-        return fit.steps.step(memory["point"], spread, gradient, step, memory, fit.share(step))
-
-    start = torch.zeros_like(spread)
-    at_start = gaps(start)
-    first = float(at_start.mean())
-    best, curve = descend(start, first, gradient, validate, rule, fit.schedule, state)
-    if not clearly_lower(gaps(best), at_start):
-        best = start
-    checks = curve[:, :2] * curve.new_tensor([min(fit.prompts, problem.pool), 1])
-    return best, torch.cat([curve.new_tensor([[0, first]]), checks])
+    no_shift = torch.zeros_like(spread)
+    start_gaps = validation_gaps(no_shift)
+    optimizer = _Fading(fit, spread)
+    descent = descend(
+        no_shift, float(start_gaps.mean()), gradients, validate, optimizer, fit.schedule, checkpoint
+    )
+    shift = descent.best if clearly_lower(validation_gaps(descent.best), start_gaps) else no_shift
+    batch_size = min(fit.prompts, problem.n_train)
+    return FittedShift(shift, [FitCheck(check.step * batch_size, check.loss) for check in descent.checks])

@@ -40,8 +40,9 @@ def _into(heads: Iterable[str], ports: str = "qkv") -> list[str]:
 
 
 def _ioi() -> Rules:
-    previous, duplicate, induction, inhibition, *kinds = GROUPS["ioi"].values()
-    movers, mlps = [head for kind in kinds for head in kind], _mlps(0, 11)
+    previous, duplicate, induction, inhibition, *kinds_of_mover = GROUPS["ioi"].values()
+    movers = [head for kind in kinds_of_mover for head in kind]
+    mlps = _mlps(0, 11)
     heads = previous + duplicate + induction + inhibition + movers
     yield ["input", *mlps], [*mlps, "logits"]
     yield mlps, _into(heads)
@@ -64,9 +65,9 @@ def _greater_than() -> Rules:
 
 
 def hand_found(task: str, graph: Graph) -> Circuit:
-    """The circuit of `task` in GPT-2 small's graph."""
+    """Return the circuit of `task` in GPT-2 small's graph."""
     circuit = torch.zeros_like(graph.possible)
     for sources, destinations in {"ioi": _ioi, "greater_than": _greater_than}[task]():
-        rows = [[graph.destinations.index(name)] for name in destinations]
-        circuit[rows, [graph.sources.index(name) for name in sources]] = True
+        readers = [[graph.destinations.index(name)] for name in destinations]
+        circuit[readers, [graph.sources.index(name) for name in sources]] = True
     return circuit & graph.possible

@@ -1,33 +1,51 @@
-"""What every search works with: batches of training prompts, their gradients, and the validation gap."""
+"""What every search works with: a circuit's gaps and gradients, and the prompts to take them on.
 
+An `Evaluator` measures masked runs. A `Problem` adds one ablation and one seed. A `Setup` makes the problems
+of one model and one task, which all share its evaluators and so the runs that those have cached.
+"""
+
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.ablation.losses import LogProbs, kl_divergence, loss_gap
-from optablate_lite.ablation.methods import Replacement
+from optablate_lite.ablation.losses import Gaps, kl_divergence, loss_gap
+from optablate_lite.ablation.methods import Replacement, counterfactual
+from optablate_lite.ablation.samples import TaskSamples, checked_prompts
+from optablate_lite.arguments import choose
+from optablate_lite.circuits.budgets import CircuitBudget
 from optablate_lite.circuits.graph import Circuit, Graph, Scores
 from optablate_lite.circuits.masked import Mask, MaskedRun
-from optablate_lite.circuits.replacements import Background
-from optablate_lite.circuits.stages import Network
-from optablate_lite.engine.batch import pack
-from optablate_lite.engine.cache import Cache
-from optablate_lite.engine.forward import Final
-from optablate_lite.tasks.task import Prompt, stable_hash
+from optablate_lite.circuits.network import Network
+from optablate_lite.circuits.replacements import Background, SourceStatistics, source_statistics
+from optablate_lite.data.task import Prompt, Task, stable_hash
+from optablate_lite.engine.batch import Stream, pack
+from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.resources import GB, Cache, Footprint, Operations
+from optablate_lite.engine.transformer import LogProbs
+from optablate_lite.engine.weights import Model
+from optablate_lite.runs.job import within_memory
 
-RUN_BYTES = 1_300_000_000  # of one masked run with every node live; a larger batch goes in parts
+ABLATIONS = ("zero", "mean", "resample", "optimal", "cf")
+
+RUN_BYTES = 1_300_000_000  # of one masked run that needs every cell; a larger batch goes in parts
 FINAL_BYTES = 500_000_000  # of the full model's last residual streams
 DONOR_BYTES = 1_800_000_000  # of the donors' runs for validation and test prompts
+_EDGE_BYTES = 32  # for each token, of the indices by which an edge's gradient is found
+_PROMPT_BYTES = 2.5 * GB  # that one prompt's masked run may take, unless the budget has a memory limit
+_SHORT_PROMPT = 64  # tokens, which are allowed however large the model is
 
 
 @dataclass(frozen=True)
-class Gradients:
-    gaps: Float[Tensor, " prompt"]
-    # Each of these is empty unless it was asked for.
-    edges: Scores  # ∂gap/∂α, for each prompt
+class MaskedGradients:
+    """Each prompt's gap under its mask, and that gap's gradients. One that was not asked for is empty."""
+
+    gaps: Gaps
+    edges: Scores  # ∂gap/∂α
     constants: Float[Tensor, "prompt unknown"]
 
 
@@ -36,36 +54,41 @@ class Evaluator:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._finals: Cache[Final] = Cache(network.engine.memory_scale * FINAL_BYTES)
-        self._donors: Cache[Background] = Cache(network.engine.memory_scale * DONOR_BYTES)
+        self._final_streams: Cache[Stream] = Cache(network.engine.memory_scale * FINAL_BYTES)
+        self._donor_runs: Cache[Background] = Cache(network.engine.memory_scale * DONOR_BYTES)
 
     def parts(self, prompts: Sequence[Prompt]) -> Iterator[slice]:
-        destinations, sources = self.network.graph.possible.shape
-        row = 4 * self.network.engine.d_model * (sources + 2 * destinations)
-        room = int(self.network.engine.memory_scale * RUN_BYTES)
-        size = max(1, room // (row * max(len(prompt.tokens) for prompt in prompts)))
+        """Split the prompts into parts whose masked runs fit in memory."""
+        engine = self.network.engine
+        n_destinations, n_sources = self.network.graph.possible.shape
+        row_bytes = 4 * engine.d_model * (n_sources + 2 * n_destinations)
+        longest = max(len(prompt.tokens) for prompt in prompts)
+        size = max(1, int(engine.memory_scale * RUN_BYTES) // (row_bytes * longest))
         return (slice(start, start + size) for start in range(0, len(prompts), size))
 
     def full(self, prompts: Sequence[Prompt]) -> LogProbs:
-        engine, tokens = self.network.engine, tuple(prompt.tokens for prompt in prompts)
+        """The unablated model's predictions."""
+        engine = self.network.engine
+        tokens = tuple(prompt.tokens for prompt in prompts)
 
-        def run() -> Final:
+        def final_stream() -> Stream:
             batch = pack(tokens, engine.device)
-            return engine.run_from(0, engine.embed(batch), batch)
+            return engine.run(batch, engine.embed(batch))
 
-        return engine.log_probs(self._finals.get(tokens, run))
+        return engine.log_probs(self._final_streams.get(tokens, final_stream))
 
-    def measure(self, prompts: Sequence[Prompt], ablated: LogProbs) -> Float[Tensor, " prompt"]:
+    def measure(self, prompts: Sequence[Prompt], ablated: LogProbs) -> Gaps:
+        """The loss gap of each of the `ablated` predictions."""
         return loss_gap(kl_divergence, self.full(prompts), ablated, prompts)
 
     @torch.no_grad()
-    def gaps(
-        self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Replacement
-    ) -> Float[Tensor, " prompt"]:
+    def gaps(self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Replacement) -> Gaps:
+        """Each prompt's loss gap, with every edge outside the circuit ablated."""
         gaps = []
         for part in self.parts(prompts):
-            run = MaskedRun(self.network, chosen := prompts[part], replacement, circuit, self._donors)
-            gaps.append(self.measure(chosen, run.forward(circuit.float().expand(len(chosen), -1, -1))))
+            run = MaskedRun(self.network, prompts[part], replacement, circuit, self._donor_runs)
+            mask = circuit.float().expand(len(prompts[part]), -1, -1)
+            gaps.append(self.measure(prompts[part], run.forward(mask)))
         return torch.cat(gaps)
 
     @torch.enable_grad()
@@ -76,31 +99,37 @@ class Evaluator:
         replacement: Replacement,
         edges: Circuit | None = None,
         constants: bool = False,
-    ) -> Gradients:
-        """For those `edges` that the mask keeps a share of, and for constants.
+    ) -> MaskedGradients:
+        """Run each prompt under its own mask, forwards and backwards.
 
-        Constants take no gradient through a partly kept edge, which would bias them.
+        Args:
+            edges: Those whose gradients each prompt wants. Its mask must keep a share of them.
+            constants: Whether their gradients are wanted. None comes through a partly kept edge, since that
+                would bias them.
         """
-        found = []
+        gaps = []
+        at_edges = []
+        at_constants = []
+        empty = mask.new_empty(0)
         for part in self.parts(prompts):
             run = MaskedRun(self.network, prompts[part], replacement, mask[part] > 0)
-            gaps = self.measure(prompts[part], run.forward(mask[part]))
-            run.backward(gaps)
-            at_edges = mask.new_empty(0) if edges is None else run.edge_gradients(edges[part])
-            at_constants = run.constant_gradients(mask[part] == 0) if constants else mask.new_empty(0)
-            found.append((gaps.detach(), at_edges, at_constants))
-        return Gradients(*map(torch.cat, zip(*found, strict=True)))
+            part_gaps = self.measure(prompts[part], run.forward(mask[part]))
+            run.backward(part_gaps)
+            gaps.append(part_gaps.detach())
+            at_edges.append(empty if edges is None else run.edge_gradients(edges[part]))
+            at_constants.append(run.constant_gradients(mask[part] == 0) if constants else empty)
+        return MaskedGradients(torch.cat(gaps), torch.cat(at_edges), torch.cat(at_constants))
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One subtask under one ablation. Searching uses `rough`, and every gap that is compared, `exact`."""
+    """One task under one ablation."""
 
-    exact: Evaluator
-    rough: Evaluator
+    exact: Evaluator  # for every gap that is compared or reported
+    low_precision: Evaluator  # for gradients, which only steer
     replacement: Replacement
     train: Sequence[Prompt]
-    pool: int  # how many of `train` to go round
+    n_train: int  # batches go round so many of `train`
     validation: Sequence[Prompt]
     seed: int
 
@@ -109,14 +138,105 @@ class Problem:
         return self.exact.network.graph
 
     def batch(self, step: int, size: int) -> list[Prompt]:
-        """Every search takes the same batches, so that each full run is computed once."""
-        size = min(size, self.pool)
-        first = (stable_hash(self.seed, "batch") % (self.pool // size) + step) * size
-        return [self.train[index % self.pool] for index in range(first, first + size)]
+        """A step's training prompts. Every search takes the same, so that each full run is computed once."""
+        size = min(size, self.n_train)
+        first_batch = stable_hash(self.seed, "batch") % (self.n_train // size)
+        first = (first_batch + step) * size
+        return [self.train[index % self.n_train] for index in range(first, first + size)]
 
     def generator(self, step: int) -> torch.Generator:
+        """The source of a step's random draws, which depends on no earlier step."""
         return torch.Generator().manual_seed(stable_hash(self.seed, "mask", step))
 
     def validate(self, circuit: Circuit, replacement: Replacement | None = None) -> float:
+        """A circuit's mean gap on the validation prompts, by default under the problem's own replacement."""
         replacement = self.replacement if replacement is None else replacement
         return float(self.exact.gaps(self.validation, circuit, replacement).mean())
+
+
+class Setup:
+    """A model's graph and a task's prompts, within a budget. Making one checks them, and keeps no model.
+
+    Args:
+        trains: Whether anything will be searched for or fitted, which takes more memory than scoring.
+    """
+
+    def __init__(
+        self, model: Model, task: Task, budget: CircuitBudget, seed: int, trains: bool = True
+    ) -> None:
+        self.checked_prompts = checked_prompts(model, task)
+        engine = checked_engine(model, self.checked_prompts)
+        architecture = engine.architecture
+        self.budget = budget
+        self.seed = operator.index(seed)
+        self.samples = TaskSamples.choose(task, budget, seed)
+        self.n_train = min(budget.train_prompts, len(self.samples.train))
+        self.graph = Graph(architecture.n_layers, architecture.n_heads, architecture.parallel, engine.device)
+        self.operations = Operations.of(model, self.checked_prompts)
+        ordinary = Footprint.of(model, engine, self.checked_prompts)
+        footprint = _masked_footprint(ordinary, self.graph, engine.d_model, trains)
+        self.engine = within_memory(engine, footprint, budget)
+
+    # These three are made on first use, so that a cluster's workers make their own and are not sent them.
+
+    @cached_property
+    def exact(self) -> Evaluator:
+        return Evaluator(Network(self.engine))
+
+    @cached_property
+    def low_precision(self) -> Evaluator:
+        dtype = self.engine.search_dtype
+        return self.exact if dtype == torch.float32 else Evaluator(Network(self.engine, dtype))
+
+    @cached_property
+    def statistics(self) -> SourceStatistics:
+        return source_statistics(self.engine, self.samples.donor.pool)
+
+    def require(self, ablation: str, trains: bool) -> None:
+        """Refuse an ablation that is unknown, or that the task's prompts do not allow."""
+        samples = self.samples
+        choose("ablation", ablation, dict.fromkeys(ABLATIONS))
+        if trains and not samples.validation:
+            raise ValueError(
+                "There are too few training prompts to keep any for validation. Give at least 3."
+            )
+        used = [samples.train[0], *samples.validation, *samples.test] if trains else samples.test
+        if ablation == "cf" and any(prompt.counterfactual is None for prompt in used):
+            raise ValueError("The ablation 'cf' needs a counterfactual for every prompt.")
+        if ablation == "resample":
+            for prompt in used:
+                samples.donor(prompt)  # refuses a prompt that has no donor
+
+    def replacement(self, ablation: str, statistics: SourceStatistics) -> Replacement:
+        """What an ablated edge carries. Under optimal ablation, this is where the constants start."""
+        at_bos = statistics.start[0]
+        replacements: dict[str, Replacement] = {
+            "zero": torch.stack([at_bos, torch.zeros_like(at_bos)]),
+            "mean": statistics.mean,
+            "resample": self.samples.donor,
+            "optimal": statistics.start,
+            "cf": counterfactual,
+        }
+        return replacements[ablation]
+
+    def problem(self, ablation: str, statistics: SourceStatistics, seed: int) -> Problem:
+        """The problem of finding circuits, or their constants, under one ablation."""
+        return Problem(
+            exact=self.exact,
+            low_precision=self.low_precision,
+            replacement=self.replacement(ablation, statistics),
+            train=self.samples.train,
+            n_train=self.n_train,
+            validation=self.samples.validation,
+            seed=seed,
+        )
+
+
+def _masked_footprint(ordinary: Footprint, graph: Graph, d_model: int, trains: bool) -> Footprint:
+    """A masked run holds streams for each source. With gradients, each destination has one too."""
+    n_destinations, n_sources = graph.possible.shape
+    stream_bytes = 4 * d_model
+    per_token = 2 * n_sources * stream_bytes
+    if trains:
+        per_token += n_destinations * stream_bytes + graph.n_edges * _EDGE_BYTES + ordinary.per_token
+    return replace(ordinary, per_token=per_token, usual_room=max(_PROMPT_BYTES, _SHORT_PROMPT * per_token))

@@ -1,7 +1,7 @@
-"""What an ablated edge carries in place of its source's value: a constant, or the value on another prompt.
+"""What an ablated edge carries in place of its source's value: a constant, or the value on a donor prompt.
 
-Constants are one `[slot, unknown]` tensor, with the slots of `ablation.constants`. A row holds the input's
-value, and then for each layer its heads' z and its MLP's output: the sources, in order.
+All the sources' constants are one `[slot, unknown]` tensor, with the slots of `ablation.methods`. A slot
+holds the sources side by side: the input's value, and then for each layer its heads' z and its MLP's output.
 """
 
 from collections.abc import Sequence
@@ -12,86 +12,109 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from optablate_lite.ablation.constants import count_slots, sum_by_slot
-from optablate_lite.engine.batch import Batch, Tokens, pack
-from optablate_lite.engine.components import all_components
-from optablate_lite.engine.forward import BlockState, Engine, Stream
+from optablate_lite.ablation.methods import count_slots, sum_by_slot
+from optablate_lite.circuits.graph import Sublayer
+from optablate_lite.engine.batch import Batch, Stream, Tokens, pack
+from optablate_lite.engine.targets import all_components
+from optablate_lite.engine.transformer import Activations, Engine
 from optablate_lite.engine.weights import centred
 
 Constants = Float[Tensor, "slot unknown"]
-_LATE = 9  # the authors start their constants at the mean over this position and later ones
+_FIRST_LATE_POSITION = 9  # the authors start their constants at the mean over this position and later ones
 
 
-def widths(engine: Engine) -> list[int]:
-    """How many of a row's numbers belong to each source."""
-    return [engine.d_model, *map(engine.width, all_components(engine.n_layers, engine.n_heads))]
+def source_widths(engine: Engine) -> list[int]:
+    """How many of a slot's numbers belong to each source."""
+    architecture = engine.architecture
+    components = all_components(architecture.n_layers, architecture.n_heads)
+    return [engine.d_model, *(component.width(architecture) for component in components)]
+
+
+def _sublayer_widths(engine: Engine) -> list[int]:
+    """How many of a slot's numbers belong to the input, and then to each layer's heads and to its MLP."""
+    all_heads = engine.architecture.n_heads * engine.architecture.d_head
+    return [engine.d_model, *[all_heads, engine.d_model] * engine.n_layers]
 
 
 @dataclass(frozen=True)
 class Background:
-    """The run in which every edge is ablated. A batch's row `r` takes its replacements from row `rows[r]`."""
+    """The run in which every edge is ablated, so that every source writes its replacement."""
 
     embedding: Stream
-    blocks: list[BlockState]
-    rows: Int[Tensor, " row"]
+    blocks: list[Activations]
+    rows: Int[Tensor, " row"]  # for each row of the masked batch, the background's row that replaces it
 
     @classmethod
     def of_donors(cls, engine: Engine, donors: Sequence[Tokens], batch: Batch) -> Self:
-        own = pack(donors, engine.device)
-        stream = embedding = engine.embed(own)
-        blocks = []
-        for layer in range(engine.n_layers):
-            blocks.append(engine.block(layer, stream, own))
-            stream = blocks[-1].post
-        return cls(embedding, blocks, own.grid.flatten()[batch.cells])
+        """Run the model on a donor for each prompt of the `batch`."""
+        donor_batch = pack(donors, engine.device)
+        embedding = engine.embed(donor_batch)
+        blocks: list[Activations] = []
+        engine.run(donor_batch, embedding, stop=engine.n_layers, record=blocks.append)
+        return cls(embedding, blocks, batch.packed(donor_batch.grid))
 
     @classmethod
     def of_constants(cls, engine: Engine, constants: Constants, batch: Batch) -> Self:
-        embedding, *values = constants.split(_blocks(engine), dim=1)
-        embedding, *mlps = (centred(x, engine.weights.rms) for x in (embedding, *values[1::2]))
-        stream, blocks = embedding, []
-        for weights, z, mlp in zip(engine.weights.blocks, values[::2], mlps, strict=True):
-            mid = stream + weights.attn_out(z)
-            blocks.append(BlockState(z.unflatten(1, (engine.n_heads, -1)), mid, mlp, stream := mid + mlp))
+        """Add the constants up into a residual stream, which has a row for each slot."""
+        architecture = engine.architecture
+        embedding, *outputs = constants.split(_sublayer_widths(engine), dim=1)
+        embedding = centred(embedding, architecture.rms_norm)
+        stream = embedding
+        blocks = []
+        for block, z, mlp in zip(engine.blocks, outputs[::2], outputs[1::2], strict=True):
+            mlp = centred(mlp, architecture.rms_norm)
+            mid, _, stream = block.join(stream, block.attn_out(z), mlp.expand_as)
+            blocks.append(Activations(z.unflatten(1, (architecture.n_heads, -1)), mid, mlp, stream))
         return cls(embedding, blocks, batch.positions.clamp(max=len(constants) - 1))
 
     @property
     def nbytes(self) -> int:
-        return self.embedding.nbytes + sum(x.nbytes for block in self.blocks for x in vars(block).values())
+        activations = [activation for block in self.blocks for activation in vars(block).values()]
+        return self.embedding.nbytes + sum(activation.nbytes for activation in activations)
 
-    def entering(self, layer: int) -> Stream:
-        return self.blocks[layer - 1].post if layer else self.embedding
+    def read_by(self, sublayer: Sublayer, parallel: bool) -> Stream:
+        """The residual stream that a sublayer reads in this run."""
+        if sublayer.kind == "mlp" and not parallel:
+            return self.blocks[sublayer.layer].mid
+        return self.blocks[sublayer.layer - 1].post if sublayer.layer else self.embedding
 
     def values(self) -> Float[Tensor, "row unknown"]:
-        parts = [part for block in self.blocks for part in (block.z.flatten(1), block.mlp)]
-        return torch.cat([self.embedding, *parts], dim=1)[self.rows]
+        """Every source's replacement at each row of the masked batch."""
+        outputs = [output for block in self.blocks for output in (block.z.flatten(1), block.mlp)]
+        return torch.cat([self.embedding, *outputs], dim=1)[self.rows]
 
 
-def source_statistics(engine: Engine, prompts: Sequence[Tokens]) -> dict[str, Tensor]:
-    """Every source's `mean` per position, and what a fit of shared constants needs.
+@dataclass(frozen=True)
+class SourceStatistics:
+    """The sources' values over some training prompts."""
 
-    That is its `start`, the mean at late positions, and the `spread` of the values that each unknown is
-    among: a layer's z, an MLP's output or the input.
-    """
-    slots, size = count_slots("per_position", prompts), 1 + sum(widths(engine))
-    sums = torch.zeros(2, slots, size, dtype=torch.float64, device=engine.device)
+    mean: Constants  # for each position
+    start: Constants  # from which optimal constants are fitted: one mean of late positions, for all but BOS
+    # For each unknown, the standard deviation of the input, the layer's z or the MLP's output that holds it.
+    spread: Float[Tensor, " unknown"]
+
+
+def source_statistics(engine: Engine, prompts: Sequence[Tokens]) -> SourceStatistics:
+    """Take the statistics in one pass over the prompts."""
+    slots = count_slots("per_position", prompts)
+    # The sums of the values and of their squares. A first column of ones counts the tokens.
+    sums = torch.zeros(2, slots, 1 + sum(source_widths(engine)), dtype=torch.float64, device=engine.device)
     for chosen in engine.batches(prompts):
-        batch = pack(tokens := [prompts[index] for index in chosen], engine.device)
+        tokens = [prompts[index] for index in chosen]
+        batch = pack(tokens, engine.device)
         values = Background.of_donors(engine, tokens, batch).values()
-        values = torch.cat([torch.ones_like(values[:, :1]), values], dim=1)  # the first column counts
+        values = torch.cat([torch.ones_like(values[:, :1]), values], dim=1)
         sums += torch.stack([sum_by_slot(power, batch, slots).sum(0) for power in (values, values**2)])
 
     def mean(total: Tensor) -> Tensor:
         return (total[..., 1:] / total[..., :1]).float()
 
-    first, second = mean(sums[:, 1:].sum(1))
-    variances = (second - first**2).clamp(min=0).split(_blocks(engine))
-    return {
-        "mean": mean(sums[0]),
-        "start": mean(torch.stack([sums[0, 0], sums[0, min(_LATE, slots - 1) :].sum(0)])),
-        "spread": torch.cat([block.mean().sqrt().expand_as(block) for block in variances]),
-    }
-
-
-def _blocks(engine: Engine) -> list[int]:
-    return [engine.d_model, *[engine.n_heads * engine.d_head, engine.d_model] * engine.n_layers]
+    by_slot = sums[0]
+    late = by_slot[min(_FIRST_LATE_POSITION, slots - 1) :].sum(0)
+    first_moment, second_moment = mean(sums[:, 1:].sum(1))
+    variances = (second_moment - first_moment**2).clamp(min=0).split(_sublayer_widths(engine))
+    return SourceStatistics(
+        mean=mean(by_slot),
+        start=mean(torch.stack([by_slot[0], late])),
+        spread=torch.cat([variance.mean().sqrt().expand_as(variance) for variance in variances]),
+    )

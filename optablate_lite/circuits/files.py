@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from optablate_lite.formats.json_values import json_values
-from optablate_lite.formats.text import read_text
-from optablate_lite.tasks.checks import quote
+from optablate_lite.data.text import json_values, quote, read_text
 
 _LONGEST_NAME = 100  # characters, of an edge
 # Written scores have six digits. Two that differ by this factor stay apart in those digits, and in fp32.
