@@ -303,7 +303,8 @@ def find_circuit(
 ) -> tuple[list[str], dict[str, Tensor]]:
     """Minimise Δ + λ · (number of edges) by UGS, where λ is `edge_cost`. Return the edges and the constants.
 
-    Each source has one constant, which starts at its mean and is trained along with the edges' logits.
+    An edge is in the circuit if it ends with θ = sigmoid(logit) > ½. Each source has one constant, which
+    starts at its mean and is trained along with the logits.
     """
     names = edges(model)
     logits = torch.ones(len(names), device=batches[0].device)
