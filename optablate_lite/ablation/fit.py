@@ -5,8 +5,8 @@ What is fitted is a *shift* from the mean, as one flat vector over every slot bu
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -55,30 +55,26 @@ class Fit:
         return bool(self.starts) and plateau.reached([Check(0, min(self.starts)), *self.curve])
 
 
+@dataclass(frozen=True)
 class TrainingBatches:
-    """The same batches in the same order for every target, so that each clean run is computed once.
+    """The same batches in the same order for every target, so that each clean run is computed once."""
 
-    Args:
-        first: Batches begin after so many prompts, which the fast start has seen.
-        apart: Whether each prompt needs a gradient of its own.
-    """
+    engine: AnyEngine
+    prompts: Sequence[Prompt]
+    full_size: int
+    first: int  # batches begin after so many prompts, which the fast start has seen
+    seed: int
+    apart: bool = False  # whether each prompt needs a gradient of its own
+    cached: bool = True
 
-    def __init__(
-        self,
-        engine: AnyEngine,
-        prompts: Sequence[Prompt],
-        size: int,
-        first: int,
-        seed: int,
-        apart: bool = False,
-    ) -> None:
-        self.prompts = prompts
-        self.size = min(size, len(prompts))
-        self._engine = engine
-        self._first = first
-        self._seed = seed
-        self._apart = apart
-        self._cache: Cache[list[PromptBatch]] = Cache(engine.memory_scale * CACHE_BYTES)
+    @property
+    def size(self) -> int:
+        """The number of prompts in a batch."""
+        return min(self.full_size, len(self.prompts))
+
+    @cached_property
+    def _cache(self) -> Cache[list[PromptBatch]]:
+        return Cache(self.engine.memory_scale * CACHE_BYTES if self.cached else 0)
 
     def __call__(self, step: int) -> list[PromptBatch]:
         """The step's prompts, in several parts if they are too long to back-propagate through at once."""
@@ -91,15 +87,15 @@ class TrainingBatches:
     def _parts(self, step: int) -> list[PromptBatch]:
         prompts = [self.prompts[index] for index in self._indices(step)]
         return [
-            PromptBatch(self._engine, [prompts[index] for index in sorted(chosen)], apart=self._apart)
-            for chosen in self._engine.batches([prompt.tokens for prompt in prompts])
+            PromptBatch(self.engine, [prompts[index] for index in sorted(chosen)], apart=self.apart)
+            for chosen in self.engine.batches([prompt.tokens for prompt in prompts])
         ]
 
     def _indices(self, step: int) -> Sequence[int]:
-        end = self._first + step * self.size
+        end = self.first + step * self.size
         if self.size == BATCH_SIZES["fast"] and end <= len(self.prompts):
             return range(end - self.size, end)  # fresh prompts; on IOI, one of each template
-        generator = random.Random(stable_hash(self._seed, "batch", step))
+        generator = random.Random(stable_hash(self.seed, "batch", step))
         return generator.sample(range(len(self.prompts)), self.size)
 
 
@@ -115,17 +111,13 @@ class ConstantFitter:
     schedule: Schedule
 
     def from_fast_start(
-        self, target: Target, mean: Constant, expansion: Expansion, min_gap: float, checkpoint: Checkpoint
+        self, target: Target, mean: Constant, expansion: Expansion, checkpoint: Checkpoint
     ) -> Fit:
-        """Take natural-gradient steps from the better of the mean and the expansion's minimum.
-
-        Below a gap of `min_gap` the expansion is accurate, so no steps are taken.
-        """
+        """Take natural-gradient steps from the better of the mean and the expansion's minimum."""
         seen = min(expansion.samples, len(self.batches.prompts))
         starts = [_no_shift(mean), expansion.best_shift(seen)]
-        fitter = self if expansion.gap >= min_gap else replace(self, schedule=Schedule(0, 1))
         gradients = partial(self._batch_gradient, target, mean)
-        return fitter._fit(target, mean, starts, gradients, NaturalGradient(expansion), checkpoint, seen)
+        return self._fit(target, mean, starts, gradients, NaturalGradient(expansion), checkpoint, seen)
 
     def with_adam(self, target: Target, mean: Constant, checkpoint: Checkpoint) -> Fit:
         """Take the paper's steps: Adam's, from the mean."""

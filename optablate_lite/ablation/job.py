@@ -1,5 +1,6 @@
 """`ablate`, and the stages of its job: means, the fast start, a fit for each target, then scores."""
 
+import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,7 +53,6 @@ from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.transformer import Engine
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.loop import Schedule
 from optablate_lite.runs.binding import bind
 from optablate_lite.runs.budget import Budget, resolve
 from optablate_lite.runs.folder import Contents
@@ -207,31 +207,17 @@ class Sweep:
     def fit(self, runner: Runner, means: Means, optimizer: str) -> Fits:
         """Run the stages that fit each target's best constant."""
         validation = Scorer(self.engine, self.samples.validation, self.loss)
-
-        def fitter(schedule: Schedule, first: int, apart: bool = False) -> ConstantFitter:
-            size = BATCH_SIZES[optimizer]
-            batches = TrainingBatches(self.engine, self.samples.train, size, first, self.seed, apart)
-            return ConstantFitter(batches, validation, schedule)
-
         if optimizer == "adam":
-            fit = fitter(self.budget.adam, self.start_samples).with_adam
+            batches = self._batches(self.engine, optimizer, first=self.start_samples)
+            fit = ConstantFitter(batches, validation, self.budget.adam).with_adam
         else:
-            fit = fitter(self.budget.stepwise_schedule(), 0, apart=True).stepwise
+            batches = self._batches(self.engine, optimizer, first=0, apart=True)
+            fit = ConstantFitter(batches, validation, self.budget.stepwise_schedule()).stepwise
         units: dict[Target, Unit[Fit]] = {
             target: partial(fit, target, means[target]) for target in self.targets
         }
-
         if optimizer == "fast" and self.started:
-            gathered = self._gather(runner, means)
-            fast = fitter(self.budget.fast, self.start_samples)
-            # The expansion is of KL, so under another loss it cannot tell where steps are needless.
-            min_gap = self.budget.min_gap if self.loss is kl_divergence else 0.0
-
-            def unit(component: Component, checkpoint: Checkpoint) -> Fit:
-                expansion = expansion_of(component, gathered)
-                return fast.from_fast_start(component, means[component], expansion, min_gap, checkpoint)
-
-            units |= {component: partial(unit, component) for component in self.started}
+            units |= self._units_from_fast_start(runner, means, validation)
         return runner.stage(_FIT_STAGES[optimizer], Fit, units)
 
     def score(self, runner: Runner, means: Means, fits: Fits) -> Contents:
@@ -290,13 +276,35 @@ class Sweep:
                 stacklevel=4,
             )
 
-    def _gather(self, runner: Runner, means: Means) -> list[Gathered]:
-        """Run the stage that takes the fast start's samples."""
-        assert isinstance(self.engine, Engine)
+    def _units_from_fast_start(
+        self, runner: Runner, means: Means, validation: Scorer
+    ) -> dict[Target, Unit[Fit]]:
+        """Run the stage that takes the fast start's samples, and return the fits that go on from it."""
+        engine = self.engine
+        budget = self.budget
+        assert isinstance(engine, Engine)
         own_means = {component: means[component] for component in self.started}
-        start = FastStart(self.engine, own_means, self.samples.train, self.start_samples, self.seed)
-        units = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
-        return list(runner.stage("start", Gathered, units).values())
+        start = FastStart(engine, own_means, self.samples.train, self.start_samples, self.seed)
+        gathering = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
+        gathered = list(runner.stage("start", Gathered, gathering).values())
+        exact_batches = self._batches(engine, "fast", first=self.start_samples)
+
+        def fit(component: Component, checkpoint: Checkpoint) -> Fit:
+            expansion = expansion_of(component, gathered)
+            batches = exact_batches
+            schedule = budget.fast
+            if self.loss is kl_divergence:  # which is all that the expansion knows of
+                if expansion.gap < budget.min_gap:
+                    schedule = schedule.exactly(0)
+                if expansion.gap > (budget.low_precision_gap or math.inf):
+                    batches = replace(exact_batches, engine=engine.low_precision, cached=False)
+            fitter = ConstantFitter(batches, validation, schedule)
+            return fitter.from_fast_start(component, means[component], expansion, checkpoint)
+
+        return {component: partial(fit, component) for component in self.started}
+
+    def _batches(self, engine: AnyEngine, optimizer: str, first: int, apart: bool = False) -> TrainingBatches:
+        return TrainingBatches(engine, self.samples.train, BATCH_SIZES[optimizer], first, self.seed, apart)
 
     def _forecast(self) -> dict[str, Work]:
         samples = self.samples
