@@ -34,7 +34,7 @@ lens = Typer(
 )
 app.add_typer(lens, name="lens")
 
-TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in subtask: ioi or greater_than.")]
+TaskName = Annotated[str | None, Option(metavar="NAME", help="A built-in task, such as ioi or greater_than.")]
 Prompts = Annotated[
     Path | None, Option(metavar="FILE", help="Your prompts: .txt, .csv, .tsv, .json or .jsonl.")
 ]

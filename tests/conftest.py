@@ -175,9 +175,6 @@ def small_budget():
 
     with pytest.MonkeyPatch.context() as patch:
         for application in APPLICATIONS:
-            try:  # TEMPORARY
-                known, budget = application()
-            except Exception:
-                continue
+            known, budget = application()
             patch.setitem(known, "test", budget)
         yield "test"

@@ -5,7 +5,8 @@ from typer.testing import CliRunner
 import optablate_lite as oa
 from optablate_lite.cli import app
 from optablate_lite.data.examples import SETS
-from optablate_lite.experiments import circuits, measures
+from optablate_lite.experiments import circuits
+from optablate_lite.scorecard import measures
 
 NAMES = ["Mary", "John", "Anna", "Paul", "Tom", "Kate"]
 

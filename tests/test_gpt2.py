@@ -10,16 +10,17 @@ import torch
 import optablate_lite as oa
 from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
-from optablate_lite.circuits.acdc import _gap_within
+from optablate_lite.circuits.acdc import gap_within
 from optablate_lite.circuits.manual import hand_found
+from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.problem import Evaluator, Problem
-from optablate_lite.circuits.stages import Network
-from optablate_lite.engine.affine import search_dtype
-from optablate_lite.engine.components import parse_component
+from optablate_lite.engine.identity import describe
+from optablate_lite.engine.layers import search_dtype
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.targets import parse_target
+from optablate_lite.experiments.ablations import summarize
 from optablate_lite.experiments.circuits import GPT2_SMALL
-from optablate_lite.experiments.reproduce import STORED
-from optablate_lite.experiments.table1 import summarize
+from optablate_lite.experiments.request import STORED
 from optablate_lite.stats import standard_error
 
 
@@ -55,7 +56,7 @@ def test_todays_engine_and_plain_hooks_give_the_stored_gaps(
     stored, prompts = oa.load_run(STORED / name), task.test[:3]
     constant = torch.tensor(stored.constant(component, method))
     expected = pytest.approx(stored.losses(component, method)[:3], rel=0.005)
-    assert Scorer(engine, prompts).gaps(parse_component(component), constant).numpy() == expected
+    assert Scorer(engine, prompts).gaps(parse_target(component), constant).numpy() == expected
     assert hooked_gaps(gpt2, prompts, stored.hooks(component, method)) == expected
 
 
@@ -81,7 +82,7 @@ def test_gpt2_is_searched_in_bf16_where_the_processor_has_it(engine):
 
 
 def test_the_hand_found_circuits_are_tied_to_this_model(engine):
-    assert engine.weights.fingerprint() == GPT2_SMALL
+    assert describe(engine)["fingerprint"] == GPT2_SMALL
 
 
 def test_no_total_ablation_beats_the_best_constant_by_more_than_sampling_error(table1):
@@ -161,7 +162,7 @@ def test_acdcs_shortlist_gives_the_rises_of_the_whole_vocabulary(engine, task):
     circuit = hand_found("ioi", graph)
     edges = ["a9.h9->logits", "a11.h2->logits", "m11->logits", "a8.h6->a9.h9<q>"]
     trials = [circuit, *(graph.prune(circuit & ~graph.parse([edge])) for edge in edges)]
-    ours = torch.tensor(list(map(_gap_within(problem, prompts, circuit), trials)))
+    ours = torch.tensor(list(map(gap_within(problem, prompts, circuit), trials)))
     exact = torch.stack([evaluator.gaps(prompts, trial, counterfactual).mean() for trial in trials])
     torch.testing.assert_close(ours - ours[0], exact - exact[0], rtol=0.005, atol=0)
 

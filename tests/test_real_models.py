@@ -5,14 +5,14 @@ import torch
 from safetensors.torch import load_file
 
 import optablate_lite as oa
-from optablate_lite.engine.affine import search_dtype
+from optablate_lite import minimal
+from optablate_lite.ablation.budgets import BUDGETS
+from optablate_lite.ablation.job import Sweep
+from optablate_lite.data.facts import FactRow, encode_facts
 from optablate_lite.engine.batch import pack
-from optablate_lite.engine.clean import clean_run
+from optablate_lite.engine.layers import search_dtype
 from optablate_lite.engine.models import checked_engine
-from optablate_lite.experiments.reproduce import _label
-from optablate_lite.experiments.table1 import Table1
-from optablate_lite.runs.budgets import ABLATION
-from optablate_lite.tasks.facts import encode_facts
+from optablate_lite.experiments.request import as_experiment
 from optablate_lite.tracing.oat import lost_with
 from optablate_lite.tracing.restore import CleanFacts, Window
 
@@ -32,7 +32,7 @@ def task(real):
     return oa.Task.from_prompts(real, TEXTS, twins)
 
 
-@pytest.mark.filterwarnings("ignore:.*nothing beat the mean")
+@pytest.mark.filterwarnings("ignore:.*nothing clearly beat the mean")
 def test_gaps_are_those_of_plain_hooks(real, task, small_budget, hooked_gaps):
     result = oa.ablate(real, task, "a3.h3,m4", budget=small_budget)
     assert "plain_hooks" not in result.manifest["options"]
@@ -49,15 +49,19 @@ def test_the_empty_circuit_is_the_twins_run(real, task, small_budget):
     assert empty == pytest.approx(float(own.exp() @ (own - twin)), rel=0.005)
 
 
-def test_a_trace_is_that_of_plain_hooks(real, task, hooked_loss):
+def test_a_trace_is_that_of_plain_hooks(real, task):
     rows = [(f"He was born in {city}, the capital of", city) for city in ("Paris", "Rome", "Buenos Aires")]
     rows = [
         (*row, real.tokenizer.decode(real(task.tokenize(row[0]))[0, -1].argmax()).strip()) for row in rows
     ]
-    engine, facts = checked_engine(real), encode_facts(task.encoder, [("", *row) for row in rows], 0)
+    engine, facts = checked_engine(real), encode_facts(task.encoder, [FactRow("", *row) for row in rows], 0)
     clean, vector = CleanFacts(engine, facts), engine.weights.embed[100]
     lost = lost_with(engine, clean, vector, Window(("mlp",), "last_subject", range(1, 3)))
-    expected = [hooked_loss(real, fact, lambda _: vector, "mlp", "last_subject", [1, 2]) for fact in facts]
+    restored = vector.expand_as, "mlp", "last_subject", [1, 2]
+    expected = [
+        minimal.lost_probability(real, torch.tensor([fact.tokens]), fact.subject, *restored).item()
+        for fact in facts
+    ]
     assert lost.tolist() == pytest.approx(expected, rel=0.005, abs=2e-4)
     assert max(expected) > 0.01
 
@@ -82,16 +86,20 @@ def test_a_fitted_oca_lens_is_the_model_with_its_attention_hooked(real, task, sm
 @pytest.mark.filterwarnings("error:These prompts differ")
 @pytest.mark.parametrize("real", [PYTHIA], indirect=True)
 def test_pythias_table1_is_compared_with_its_own_stored_run(real):
-    assert PYTHIA in _label(Table1(real, ABLATION["quick"], 0), "table1")
+    def settings(seed):
+        return as_experiment(Sweep(real, oa.ioi(real, seed), BUDGETS["quick"]).settings, "table1")
+
+    assert PYTHIA in settings(0).command
     with pytest.warns(UserWarning, match="These prompts differ"):
-        _label(Table1(real, ABLATION["quick"], 1), "table1")
+        settings(1)
 
 
 @torch.no_grad()
 def test_a_search_uses_bf16_only_where_the_predictions_survive_it(real, task):
     engine = checked_engine(real)
     batch = pack([prompt.tokens for prompt in task.train], engine.device)
-    exact, rough = (clean_run(e, batch).log_probs() for e in (engine, engine.rounded(engine.search_dtype)))
+    exact = engine.predict(batch)
+    rough = engine.low_precision.predict(batch)
     assert (exact.exp() * (exact - rough)).sum(-1).mean() < 5e-3
     assert engine.search_dtype == (
         torch.float32 if real.cfg.model_name == PYTHIA else search_dtype(engine.device)

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.data.facts import encode_facts
+from optablate_lite import minimal
+from optablate_lite.data.facts import FactRow, encode_facts
 
 
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "qwen2", "mistral"])
 def test_each_job_agrees_with_the_model_and_leaves_it_alone(
-    load, architecture, small_budget, hooked_gaps, hooked_loss, facts_of, documents
+    load, architecture, small_budget, hooked_gaps, facts_of, documents
 ):
     model = load(architecture, raw=True)
     task, before = oa.ioi(model), {name: x.clone() for name, x in model.state_dict().items()}
@@ -29,9 +30,13 @@ def test_each_job_agrees_with_the_model_and_leaves_it_alone(
     facts = facts_of(model)
     traced = oa.trace(model, facts, "mlp", "last", 1, budget=small_budget)
     rows = traced.tables["facts"].query("split == 'test'").row
-    tested = [encode_facts(task.encoder, [("", *facts[row])], 0)[0] for row in rows]
+    tested = [encode_facts(task.encoder, [FactRow("", *facts[row])], 0)[0] for row in rows]
     vector = torch.tensor(traced.vector("mean"))
-    expected = [hooked_loss(model, fact, lambda _: vector, "mlp", "last", [1]) for fact in tested]
+    restored = vector.expand_as, "mlp", "last", [1]
+    expected = [
+        minimal.lost_probability(model, torch.tensor([fact.tokens]), fact.subject, *restored).item()
+        for fact in tested
+    ]
     assert traced.losses(("mlp", "last", 1, 1), "mean") == pytest.approx(expected, rel=0.005, abs=1e-6)
     assert max(expected) > 1e-4
 

@@ -10,16 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import optablate_lite as oa
 from optablate_lite.ablation.scoring import Scorer
+from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.problem import Evaluator
 from optablate_lite.circuits.replacements import source_statistics
-from optablate_lite.circuits.stages import Network
 from optablate_lite.circuits.ugs import UniformGates
-from optablate_lite.engine.affine import Affine
-from optablate_lite.engine.components import all_components
+from optablate_lite.engine.layers import Affine
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.targets import all_components
+from optablate_lite.lenses.budgets import BUDGETS
 from optablate_lite.lenses.lens import without_attention
 from optablate_lite.lenses.samples import TrainingSamples
-from optablate_lite.runs.budgets import LENSES
 
 ROUNDS, ROWS, NARROW, WIDE = 7, 1024, 768, 3072
 # Each kind of product, and which of its arguments is the left matrix.
@@ -54,13 +54,13 @@ def seconds(function):
 
 def component_sweep(engine, prompts):
     scorer, components = Scorer(engine, prompts[:30]), all_components(12, 12)[12::20]
-    return lambda: [scorer.gaps(each, torch.zeros(1, engine.width(each))) for each in components]
+    return lambda: [scorer.gaps(each, torch.zeros(1, each.width(engine.architecture))) for each in components]
 
 
 def masked_step(engine, prompts):
     """With a thousand edges drawn at random, which leaves nearly every head live."""
     evaluator, prompts = Evaluator(Network(engine, engine.search_dtype)), prompts[:15]
-    graph, means = evaluator.network.graph, source_statistics(engine, [p.tokens for p in prompts])["mean"]
+    graph, means = evaluator.network.graph, source_statistics(engine, [p.tokens for p in prompts]).mean
     draws = torch.rand(1 + len(prompts), graph.n_edges, generator=torch.Generator().manual_seed(0))
     gates = torch.where(draws[0] < 1000 / graph.n_edges, 2.0, -6.0)
     mask = graph.matrix(UniformGates(2).sample(gates, draws[1:])[0])
@@ -70,7 +70,7 @@ def masked_step(engine, prompts):
 
 def lens_step(engine, prompts):
     """The gradient for the OCA lens at layer 4."""
-    rough, budget = engine.rough, LENSES["book"]
+    rough, budget = engine.low_precision, BUDGETS["book"]
     windows = [prompt.tokens[:12] for prompt in prompts[: budget.batch // 8]]
     with torch.no_grad():
         batch = TrainingSamples(rough, windows, [4], 8, budget.batch, budget.shortlist)[0]
