@@ -92,6 +92,7 @@ stage:
 	mkdir -p $(STAGE)/book
 	cp -R $(filter-out $(CHAPTERS),$(wildcard book/*)) $(STAGE)/book/
 	ln -sfn ../../data $(STAGE)/data
+	mkdir -p $(STAGE)/optablate_lite && cp optablate_lite/minimal.py $(STAGE)/optablate_lite/
 	cp _toc.yml $(STAGE)/
 	sed 's/execute_notebooks: force/execute_notebooks: "off"/' _config.yml > $(STAGE)/_config.yml
 

@@ -26,6 +26,7 @@ parts:
       - file: book/13_scorecard
   - caption: Reference
     chapters:
+      - file: book/reference/minimal
       - file: book/reference/python
       - file: book/reference/circuits
       - file: book/reference/tracing
