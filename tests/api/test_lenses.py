@@ -1,22 +1,30 @@
+import gc
+import itertools
 import json
+import weakref
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 import optablate_lite as oa
-from optablate_lite.ablation.losses import kl_divergence
-from optablate_lite.api.lens_job import LensJob
-from optablate_lite.formats import documents as corpus
-from optablate_lite.runs import budgets, units
-from optablate_lite.tasks.text import encode_documents, in_turn, split_documents
+from optablate_lite.data import documents as corpus
+from optablate_lite.data.documents import encode_documents, in_turn
+from optablate_lite.experiments import lenses as experiments
+from optablate_lite.experiments.reproduce import reproduce
+from optablate_lite.experiments.request import Request
+from optablate_lite.lenses import fit
+from optablate_lite.lenses.budgets import BUDGETS
+from optablate_lite.lenses.job import LensStudy
+from optablate_lite.minimal import kl_divergence
+from optablate_lite.runs import units
 
 
 @pytest.fixture(scope="module")
 def folder(model, documents, small_budget, tmp_path_factory):
-    oa.fit_lens(model, documents, budget=small_budget, out=(out := tmp_path_factory.mktemp("lenses")))
+    out = tmp_path_factory.mktemp("lenses")
+    oa.fit_lens(model, documents, budget=small_budget, out=out)
     return out
 
 
@@ -26,21 +34,25 @@ def tokens(task, documents):
 
 
 def test_no_seed_tests_on_documents_that_another_trains_on(model, documents, small_budget):
-    jobs = [LensJob(model, documents, budgets.LENSES[small_budget], seed) for seed in (0, 1)]
-    assert split_documents(jobs[0].documents) == split_documents(jobs[1].documents)
+    fitting = LensStudy(model, documents, BUDGETS[small_budget], 0, ["fit", "score"]).windows
+    later = LensStudy(model, documents[::-1], BUDGETS[small_budget], 1, ["fit", "score"]).windows
+    seen = {*fitting["train"].tokens, *fitting["validation"].tokens}
+    assert not seen & set(later["test"].tokens)
+    assert later["test"].tokens != fitting["test"].tokens
 
 
 def test_learning_beats_each_lenss_untrained_form_at_every_layer(model, documents, small_budget, monkeypatch):
     # A random model's positions have nothing in common, so the lenses learn at the one where they are scored.
     budget = replace(
-        budgets.LENSES[small_budget],
+        BUDGETS[small_budget],
         positions=1,
         train_windows=4000,
         validation_windows=1000,
         test_windows=500,
     )
-    monkeypatch.setitem(budgets.LENSES, "last", budget)
-    rng, words = np.random.default_rng(0), " ".join(documents).split()
+    monkeypatch.setitem(BUDGETS, "last", budget)
+    rng = np.random.default_rng(0)
+    words = " ".join(documents).split()
     result = oa.fit_lens(model, [" ".join(rng.choice(words, 400)) for _ in range(400)], budget="last")
     kl = result.table.pivot(index="layer", columns="lens", values="kl")
     assert (kl.oca < kl["mean"]).all()
@@ -59,7 +71,8 @@ def test_a_lens_on_a_transformerlens_cache_gives_the_scored_losses(
     logits, cache = model.run_with_cache(tokens)
     read = oa.load_run(folder, model).lens(name)(cache["blocks.1.hook_resid_pre"], 1)
     expected = oa.score_lens(model, documents[:3], folder, name, 1).losses(name, 1)
-    assert kl_divergence(logits.log_softmax(-1), read)[:, -1].tolist() == pytest.approx(expected, rel=0.005)
+    kl = kl_divergence(logits[:, -1].log_softmax(-1), read[:, -1])
+    assert kl.tolist() == pytest.approx(expected, rel=0.005)
 
 
 def test_the_logit_lens_is_the_models_own_unembedding(any_model, documents, small_budget, tokens):
@@ -84,10 +97,10 @@ def test_faithfulness_has_each_lens_intervention_and_metric(model, folder, docum
     )
 
 
-def test_an_interrupted_fit_resumes_to_the_same_numbers(
+def test_an_interrupted_fit_resumes_to_the_same_bytes(
     model, folder, documents, small_budget, tmp_path, monkeypatch
 ):
-    calls = iter(range(10**6))
+    calls = itertools.count()
 
     def interrupt(self, share, reached=units.SavedCheckpoint.reached):
         reached(self, share)
@@ -102,8 +115,56 @@ def test_an_interrupted_fit_resumes_to_the_same_numbers(
             with pytest.raises(KeyboardInterrupt):
                 oa.fit_lens(model, documents, budget=small_budget, out=tmp_path)
     resumed = oa.fit_lens(model, documents[::-1], budget=small_budget, out=tmp_path)
-    pd.testing.assert_frame_equal(resumed.table, oa.load_run(folder).table)
+    for name in ("kl.csv", "lenses.safetensors", "losses.safetensors"):
+        assert (tmp_path / name).read_bytes() == (folder / name).read_bytes()
     assert len(resumed.plot().axes[0].lines) == 5
+
+
+def test_the_training_streams_are_freed_before_scoring(model, documents, small_budget, monkeypatch):
+    made = []
+
+    def watched(*arguments, make=fit.TrainingSamples):
+        samples = make(*arguments)
+        made.append(weakref.ref(samples))
+        return samples
+
+    def checked(self, *arguments, score=LensStudy.score):
+        assert [reference() for reference in made] == [None]
+        return score(self, *arguments)
+
+    monkeypatch.setattr(fit, "TrainingSamples", watched)
+    monkeypatch.setattr(LensStudy, "score", checked)
+    gc.disable()  # they must go at once, and not whenever a collection happens
+    try:
+        oa.fit_lens(model, documents, "tuned,oca", [1, 2], budget=small_budget)
+    finally:
+        gc.enable()
+
+
+def test_an_experiment_holds_no_model_and_one_engine(
+    model_folder, documents, small_budget, tmp_path, monkeypatch
+):
+    models = []
+    engines = []
+
+    def load(*arguments, load_raw=experiments.load_raw):
+        assert not any(reference() for reference in engines)
+        model = load_raw(*arguments)
+        models.append(weakref.ref(model))
+        return model
+
+    def checked(self, runner, work=LensStudy.work):
+        assert not any(reference() for reference in models)
+        engines.append(weakref.ref(self.engine))
+        return work(self, runner)
+
+    monkeypatch.setattr(experiments, "load_raw", load)
+    monkeypatch.setattr(experiments, "web_text", lambda data_dir: documents)
+    monkeypatch.setattr(LensStudy, "work", checked)
+    monkeypatch.setattr(Request, "models", lambda self, stored: [str(model_folder(seed=n)) for n in (0, 1)])
+    results = list(reproduce(Request("lenses", None, "cpu", small_budget, 0, tmp_path, None)))
+    assert [result.manifest["model"]["name"] for result in results] == ["tiny-gpt2-0", "tiny-gpt2-1"]
+    assert len(engines) == 2
 
 
 def test_bad_requests_are_refused(load, model, folder, documents):

@@ -15,7 +15,7 @@ from tuned_lens import TunedLens
 
 import optablate_lite as oa
 from optablate_lite.ablation.losses import kl_divergence
-from optablate_lite.tasks.text import encode_documents, in_turn
+from optablate_lite.data.documents import encode_documents, in_turn
 
 MANUAL = Path(__file__).parents[2] / "book/reference/lenses.md"
 REPOSITORY = "lab/tiny"

@@ -1,36 +1,38 @@
 import pytest
 import torch
 
-from optablate_lite.lenses.curvature import gains, of_affine, of_vectors
-from optablate_lite.lenses.moments import Regression
+from optablate_lite.lenses.curvature import affine_coordinates, damped_gains, vector_coordinates
+from optablate_lite.lenses.regression import regress
 
 
 def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def in_coordinates(found, gradients):
-    """The Fisher matrix of θ, from each sample's gradient of the weights."""
-    rows = (found["left"].T @ gradients @ found["right"]).flatten(1)
-    return rows.T @ rows / len(rows)
+def assert_diagonal_with_that_curvature(coordinates, gradients):
+    """Compute θ's whole Fisher matrix, from each sample's gradient for the weights."""
+    for_theta = (coordinates.left.T @ gradients @ coordinates.right).flatten(1)
+    fisher = for_theta.T @ for_theta / len(for_theta)
+    scale = coordinates.curvature.flatten().rsqrt()
+    assert torch.allclose(scale[:, None] * fisher * scale, torch.eye(len(scale)), atol=0.03)
 
 
-def test_where_inputs_and_probes_are_independent_the_coordinates_make_the_fisher_matrix_diagonal():
-    x, probes = 3 + normal(50_000, 3) @ normal(3, 3), normal(50_000, 3, seed=1) @ normal(3, 3, seed=2)
-    layers = torch.einsum("ab,bsd->asd", normal(2, 2), normal(2, 50_000, 3) @ normal(3, 3))
-    with_one = torch.cat([x, torch.ones(len(x), 1)], dim=1)
-    for found, gradients in [
-        (of_affine(Regression.of([(x, x)]), x, probes), with_one[:, :, None] * probes[:, None]),
-        (of_vectors(layers), layers.transpose(0, 1)),
-    ]:
-        scale = found["curvature"].flatten().rsqrt()
-        whitened = scale[:, None] * in_coordinates(found, gradients) * scale
-        assert torch.allclose(whitened, torch.eye(len(scale)), atol=0.03)
+def test_an_affine_maps_fisher_matrix_is_diagonal_where_inputs_and_gradients_are_independent():
+    inputs = 3 + normal(50_000, 3) @ normal(3, 3)
+    at_outputs = normal(50_000, 3, seed=1) @ normal(3, 3, seed=2)
+    coordinates = affine_coordinates(regress([(inputs, inputs)]), inputs, at_outputs)
+    with_one = torch.cat([inputs, torch.ones(len(inputs), 1)], dim=1)
+    assert_diagonal_with_that_curvature(coordinates, with_one[:, :, None] * at_outputs[:, None])
+
+
+def test_the_vectors_fisher_matrix_is_diagonal_where_layers_and_coordinates_mix_apart():
+    gradients = torch.einsum("ab,bsd->asd", normal(2, 2), normal(2, 50_000, 3) @ normal(3, 3))
+    assert_diagonal_with_that_curvature(vector_coordinates(gradients), gradients.transpose(0, 1))
 
 
 def test_a_step_solves_for_as_many_unknowns_as_asked_and_never_overshoots():
     curvature = torch.logspace(-4, 2, 500)
-    shares = gains(curvature, 0.2, 10) * curvature
+    shares = damped_gains(curvature, 0.2, 10) * curvature
     assert shares.sum() == pytest.approx(10, rel=0.01)
     assert 0.1 < shares.max() < 0.2
-    assert (gains(curvature, 0.2, 10_000) * curvature).max() <= 0.2
+    assert (damped_gains(curvature, 0.2, 10_000) * curvature).max() <= 0.2
