@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from optablate_lite import minimal
 from optablate_lite.circuits.graph import Graph
 from optablate_lite.circuits.manual import hand_found
 
@@ -26,6 +27,12 @@ def on_paths(edges, node="input"):
 
 def test_gpt2_small_has_the_papers_number_of_edges(gpt2_graph):
     assert gpt2_graph.n_edges == len(set(gpt2_graph.names(gpt2_graph.possible))) == 32_491
+
+
+@pytest.mark.parametrize(("architecture", "parallel"), [("gpt2", False), ("gpt_neox", True)])
+def test_the_edges_are_those_that_plain_hooks_can_ablate(load, architecture, parallel):
+    graph = Graph(3, 4, parallel, CPU)
+    assert graph.names(graph.possible) == minimal.edges(load(architecture))
 
 
 @pytest.mark.parametrize("parallel", [False, True])

@@ -1,27 +1,26 @@
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-import optablate_lite as oa
 from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.circuits.acdc import acdc
-from optablate_lite.circuits.constants import ConstantFit, ConstantSteps, fit_constants, with_shift
-from optablate_lite.circuits.eap import eap, keep_top
-from optablate_lite.circuits.eap_ig import eap_ig
-from optablate_lite.circuits.gates import GateSchedule, search_gates
-from optablate_lite.circuits.hcgs import HardConcreteGates
+from optablate_lite.circuits.budgets import BUDGETS, ConstantFit, ConstantSteps, GateSchedule
+from optablate_lite.circuits.constants import RestartOnDivergence, fit_constants, with_shift
+from optablate_lite.circuits.eap import eap, eap_ig, keep_top
+from optablate_lite.circuits.gates import GateSearch, GateState, find_price, gate_step, planned_size
+from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.circuits.replacements import source_statistics
-from optablate_lite.circuits.stages import Network
-from optablate_lite.circuits.ugs import UniformGates
-from optablate_lite.engine.affine import Affine
-from optablate_lite.engine.models import checked_engine
+from optablate_lite.circuits.search import Curve, SearchInputs
+from optablate_lite.circuits.ugs import HardConcreteGates, UniformGates
+from optablate_lite.data.task import Prompt
+from optablate_lite.engine.layers import Affine
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.loop import Schedule
-from optablate_lite.runs.budgets import CIRCUITS
-from optablate_lite.tasks.task import Prompt
+from optablate_lite.optimize.loop import Plateau, Schedule
+from optablate_lite.optimize.optimizers import Adam, EmpiricalFisher
 
 PLANTED = {"input->a0.h1<v>", "a0.h1->m1", "m1->logits"}
 NO_SPREAD = torch.zeros(1)
@@ -32,17 +31,45 @@ def problem_of(engine, prompts, replacement=counterfactual):
     return Problem(evaluator, evaluator, replacement, prompts, len(prompts), prompts[:30], seed=0)
 
 
+def inputs_of(problem, size, attributions=None, acdc_prompts=10):
+    budget = replace(BUDGETS["quick"], acdc_prompts=acdc_prompts)
+    return SearchInputs(problem, Curve("any", "cf", (size,), 0), budget, NO_SPREAD, attributions)
+
+
+def with_blocks(engine, blocks, architecture, **weights):
+    blocks = tuple(replace(block, architecture=architecture) for block in blocks)
+    return replace(
+        engine, architecture=architecture, weights=replace(engine.weights, blocks=blocks, **weights)
+    )
+
+
+def statistics(problem):
+    return source_statistics(problem.exact.network.engine, [prompt.tokens for prompt in problem.train])
+
+
+class Watched(Checkpoint):
+    """Keeps a copy of the states after every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def reached(self, share):
+        wanted = ("learned/gates/logits", "learned/shift", "progress/point")
+        self.steps.append({name: tensor.clone() for name, tensor in self.tensors().items() if name in wanted})
+
+
 def draw(count):
     tokens = torch.randint(1, 200, (count, 2, 2), generator=torch.Generator().manual_seed(0)).tolist()
-    return [Prompt("", (0, *own, 7), (0, *twin, 7)) for own, twin in tokens]
+    return [Prompt("", (0, *own, 7), (0, *other, 7)) for own, other in tokens]
 
 
 @pytest.fixture(scope="module")
-def planted(model):
+def planted(engine):
     """Tokens fill dimensions 0 to 7. Head 0.1 averages them into 8 to 15, which MLP 1 maps to 16 to 23, and
     only those are unembedded. Every other weight is faint, and dimensions 24 to 31 steady the norm.
     """
-    engine, generator = checked_engine(model), torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def matrix(like, rows=None, columns=None, scale=1.0):
         values = 0.004 * torch.randn(like.shape, generator=generator)
@@ -70,27 +97,23 @@ def planted(model):
         )
     steady = torch.zeros_like(engine.weights.pos_embed)
     steady[:, 24:] = torch.tensor([10.0, -10.0] * 4)
-    engine.weights = replace(
-        engine.weights,
+    engine = with_blocks(
+        engine,
+        blocks,
+        replace(engine.architecture, rms_norm=True),
         embed=matrix(engine.weights.embed, slice(None), tokens),
         pos_embed=steady,
-        blocks=tuple(blocks),
         unembed=affine(engine.weights.unembed, answer, slice(None)),
-        rms=True,
     )
     return problem_of(engine, draw(300))
 
 
 @pytest.fixture(scope="module")
-def one_layer(model):
+def one_layer(engine):
     """A graph of 8 edges: the first layer of the tiny model, read as one wide head."""
-    engine = checked_engine(model)
-    block = engine.weights.blocks[0]
-    engine.weights = replace(
-        engine.weights, blocks=(replace(block, head_out=block.head_out.flatten(0, 1)[None]),)
-    )
-    engine.n_layers, engine.n_heads, engine.d_head = 1, 1, engine.d_model
-    return problem_of(engine, draw(30))
+    block = replace(engine.blocks[0], head_out=engine.blocks[0].head_out.flatten(0, 1)[None])
+    architecture = replace(engine.architecture, n_layers=1, n_heads=1, d_head=engine.d_model)
+    return problem_of(with_blocks(engine, [block], architecture), draw(30))
 
 
 def every_circuit(problem, prompts):
@@ -145,92 +168,161 @@ def test_hard_concrete_gates_give_their_own_slope_and_cost():
 
 @pytest.mark.parametrize("search", ["ugs", "hcgs", "the authors' ugs", "eap", "eap_ig", "acdc"])
 def test_each_search_finds_a_planted_circuit(planted, search):
-    graph, state = planted.graph, Checkpoint()
+    graph = planted.graph
     if search == "acdc":
-        found = acdc(planted, [3], 10, state)
+        found = acdc(inputs_of(planted, 3), Checkpoint())
     elif search.startswith("eap"):
-        found = keep_top(planted, {"eap": eap, "eap_ig": eap_ig}[search](planted, 45, state), [3], 45)
+        attributions = {"eap": eap, "eap_ig": eap_ig}[search](planted, 45, Checkpoint())
+        found = keep_top(inputs_of(planted, 3, attributions), Checkpoint())
     else:  # with no attributions to start from
         schedule = GateSchedule(60, 60, start=(0, 0), rates=((1, 0.4),))
         if search == "the authors' ugs":
-            authors = CIRCUITS["paper"].gates["mean"]
+            authors = BUDGETS["paper"].gates["mean"]
             schedule = replace(authors, steps=70, check_every=70, masks=3, rates=schedule.rates)
         gates = HardConcreteGates() if search == "hcgs" else UniformGates(schedule.window)
-        found = search_gates(planted, gates, graph.possible.float(), NO_SPREAD, [3], schedule, state)
+        found = GateSearch(
+            planted, gates, graph.possible.float(), NO_SPREAD, [3], schedule, Checkpoint()
+        ).run()
     assert set(graph.names(found.circuit(3, graph))) == PLANTED
     assert planted.validate(graph.parse(PLANTED)) < 0.02 * planted.validate(graph.parse([]))
 
 
-def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(model, engine):
-    problem, state = problem_of(engine, oa.ioi(model).train[:20]), Checkpoint()
-    graph, prompts = problem.graph, problem.batch(0, 2)
-    found = acdc(problem, [graph.n_edges - 100], 2, state).circuit(graph.n_edges - 100, graph)
-    assert state["visits"] <= len(graph.stages)
+def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(engine, task):
+    problem = problem_of(engine, task.train[:20])
+    graph = problem.graph
+    size = graph.n_edges - 100
+    frontier = acdc(inputs_of(problem, size, acdc_prompts=2), Checkpoint())
+    threshold = 0.25 * problem.validate(graph.parse([])) / size
+    assert frontier.curve[0].price == pytest.approx(threshold)  # so the first sweep was enough
 
     def gap(edges):
-        return problem.exact.gaps(prompts, edges, counterfactual).mean()
+        return problem.exact.gaps(problem.batch(0, 2), edges, counterfactual).mean()
 
-    circuit, now = graph.possible, gap(graph.possible)
+    circuit = graph.possible
     for destination, source in graph.possible.nonzero().flip(0):
-        if circuit.sum() > graph.n_edges - 100 and circuit[destination, source]:
+        if circuit.sum() > size and circuit[destination, source]:
             trial = graph.prune(circuit.index_put((destination, source), torch.tensor(False)))
-            if (tried := gap(trial)) - now < state["first"]:
-                circuit, now = trial, tried
-    assert torch.equal(found, circuit)
+            if gap(trial) - gap(circuit) < threshold:
+                circuit = trial
+    assert torch.equal(frontier.circuit(size, graph), circuit)
 
 
 def test_the_inputs_integrated_gradients_add_up_to_the_whole_gap(one_layer):
-    problem = replace(one_layer, train=one_layer.train[:1], pool=1, validation=one_layer.train[:1])
-    problem = replace(problem, train=problem.train * 150, pool=150)
-    worth = eap_ig(problem, 150, Checkpoint())[0]
+    prompt = one_layer.train[0]
+    problem = replace(one_layer, train=[prompt] * 150, n_train=150, validation=[prompt])
+    worth = eap_ig(problem, 150, Checkpoint()).mean
     assert worth[:, 0].sum() == pytest.approx(problem.validate(problem.graph.parse([])), rel=0.03)
 
 
-def test_the_price_steers_the_expected_size_to_each_one_asked_for(model, engine):
+def test_an_edges_logit_rises_only_if_it_is_worth_more_than_the_price():
+    """The gap's gradient is −worth · θ(1 − θ), and Adam's first step is its rate, against the sign."""
+    worth = torch.tensor([0.3, 0.11, 0.09, -0.2])
+    state = GateState.at(torch.tensor([0.0, -2.0, 3.0, -7.9]))
+    slope = state.logits.sigmoid() * (1 - state.logits.sigmoid())
+    after = gate_step(state, Adam(0.25, epsilon=1e-15), -worth * slope, slope, price=0.1)
+    assert after.logits.tolist() == pytest.approx([0.25, -1.75, 2.75, -8.0], abs=1e-4)
+    assert after.recent_price == pytest.approx(0.1)
+
+
+def test_the_price_that_is_found_solves_for_the_planned_size():
+    """Each of 100 edges is kept with probability 1 / (1 + λ / 0.003), so 25 are kept at λ = 0.009."""
+    price = find_price(lambda price: torch.full((100,), math.log(0.003 / price)), planned=25)
+    assert price == pytest.approx(0.009, rel=0.01)
+
+
+def test_the_planned_size_falls_by_a_steady_ratio_unless_adam_could_not_follow():
+    logits = torch.zeros(200)  # an expected size of 100, which a rate of 1 could change by 50
+    assert planned_size(logits, size=81, horizon=2, rate=1.0) == pytest.approx(90)
+    assert planned_size(logits, size=121, horizon=2, rate=1.0) == pytest.approx(110)
+    assert planned_size(logits, size=1, horizon=2, rate=1.0) == pytest.approx(100 - 0.4 * 50)
+
+
+def test_the_price_steers_the_expected_size_to_each_one_asked_for(engine, task):
     """The sizes are so close that the limit on the pace never holds the search back."""
-    problem, state, sizes = problem_of(engine, oa.ioi(model).train[:60]), Checkpoint(), []
-    state.reached = lambda share: sizes.append(float(state["logits"].sigmoid().sum()))
-    ranking, schedule = eap_ig(problem, 15, Checkpoint())[1], GateSchedule(60, 60, prompts=5, first_times=2)
-    found = search_gates(problem, UniformGates(2), ranking, NO_SPREAD, [50, 60], schedule, state)
-    assert [sizes[119], sizes[179]] == pytest.approx([60, 50], rel=0.02)
-    assert found.tensors["curve"][:, :2].tolist() == [[60, 120 * 5], [50, 180 * 5]]
+    problem = problem_of(engine, task.train[:60])
+    ranking = eap_ig(problem, 15, Checkpoint()).mean_absolute
+    schedule = GateSchedule(60, 60, prompts=5, first_size_factor=2)
+    watched = Watched()
+    found = GateSearch(problem, UniformGates(2), ranking, NO_SPREAD, [50, 60], schedule, watched).run()
+    sizes = [float(step["learned/gates/logits"].sigmoid().sum()) for step in watched.steps]
+    assert [sizes[118], sizes[179]] == pytest.approx([60, 50], rel=0.02)
+    assert [candidate[:2] for candidate in found.curve] == [(60, 120 * 5), (50, 180 * 5)]
     assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (50, 60))
 
 
+def test_a_size_is_held_until_it_converges_but_not_for_ever(one_layer):
+    def checked_steps(plateau):
+        schedule = GateSchedule(2, 2, prompts=1, max_carried_logit=None, plateau=plateau)
+        ranking = one_layer.graph.possible.float()
+        found = GateSearch(one_layer, UniformGates(), ranking, NO_SPREAD, [3], schedule, Checkpoint()).run()
+        return [candidate.prompts for candidate in found.curve], found.converged[3]
+
+    assert checked_steps(None) == ([2], False)
+    assert checked_steps(Plateau(steps=4, gain=1.1)) == ([2, 4, 6], True)
+    assert checked_steps(Plateau(steps=4, gain=0.0)) == (list(range(2, 34, 2)), False)
+
+
+def test_a_search_with_no_time_takes_one_step_for_each_size(one_layer):
+    schedule = GateSchedule(100, 25, prompts=1)
+    ranking = one_layer.graph.possible.float()
+    no_time = Checkpoint(seconds=0)
+    found = GateSearch(one_layer, UniformGates(), ranking, NO_SPREAD, [3, 5], schedule, no_time).run()
+    assert [candidate[:2] for candidate in found.curve] == [(5, 1), (3, 2)]
+    assert found.converged == {5: False, 3: False}
+
+
 def test_only_the_constants_learn_while_they_warm_up(planted):
-    means = source_statistics(planted.exact.network.engine, [prompt.tokens for prompt in planted.train])
-    problem, state, seen = replace(planted, replacement=means["start"]), Checkpoint(), []
-    state.reached = lambda share: seen.append((state["logits"].clone(), state["shift"].clone()))
-    schedule = GateSchedule(4, 4, constants=ConstantSteps("fast", 0.3), warm_up=3)
+    means = statistics(planted)
+    problem = replace(planted, replacement=means.start)
+    schedule = GateSchedule(4, 4, constants=ConstantSteps("fast", 0.3), warmup_steps=3)
     ranking = problem.graph.possible.float()
-    search_gates(problem, UniformGates(2), ranking, means["spread"], [100], schedule, state)
-    moved = [
-        [not torch.equal(*pair) for pair in zip(*steps, strict=True)] for steps in itertools.pairwise(seen)
-    ]
-    assert moved == [[False, True], [False, True], [True, True]]
+    watched = Watched()
+    GateSearch(problem, UniformGates(2), ranking, means.spread, [100], schedule, watched).run()
+
+    def moved(name):
+        return [not torch.equal(one[name], other[name]) for one, other in itertools.pairwise(watched.steps)]
+
+    assert moved("learned/gates/logits") == [False, False, True]
+    assert moved("learned/shift") == [True, True, True]
 
 
 @pytest.mark.parametrize("steps", [ConstantSteps("fast", 0.1), ConstantSteps("adam", 0.01)])
 def test_constants_recover_from_a_bad_start(planted, steps):
     """The planted circuit is the whole model, so the right constants leave almost no gap."""
-    engine, circuit = planted.exact.network.engine, planted.graph.parse(PLANTED)
-    means = source_statistics(engine, [prompt.tokens for prompt in planted.train])
-    error = 0.1 * torch.randn(means["start"].shape[1], generator=torch.Generator().manual_seed(0))
-    problem = replace(planted, replacement=with_shift(means["start"], 3 * error))
+    circuit = planted.graph.parse(PLANTED)
+    start = statistics(planted).start
+    error = 0.1 * torch.randn(start.shape[1], generator=torch.Generator().manual_seed(0))
+    problem = replace(planted, replacement=with_shift(start, 3 * error))
     fit = ConstantFit(steps, Schedule(60, 30), fading=steps.optimizer == "fast")
-    shift, curve = fit_constants(problem, circuit, torch.ones_like(error), fit, Checkpoint())
-    assert curve[:, 0].tolist() == [0, 450, 900]
-    assert problem.validate(circuit, with_shift(problem.replacement, shift)) == curve[:, 1].min()
-    assert curve[:, 1].min() < 0.1 * curve[0, 1]
+    fitted = fit_constants(problem, circuit, torch.ones_like(error), fit, Checkpoint())
+    prompts, gaps = zip(*fitted.curve, strict=True)
+    assert prompts == (0, 450, 900)
+    assert problem.validate(circuit, with_shift(problem.replacement, fitted.shift)) == min(gaps)
+    assert min(gaps) < 0.1 * gaps[0]
+
+
+def test_a_restart_takes_the_shift_to_zero_and_leaves_a_fifth_of_each_later_step():
+    fisher = EmpiricalFisher(torch.ones(4), rate=0.3, kept=12)
+    restarting = RestartOnDivergence(fisher, rate_share=0.5)
+    usual = torch.full((4,), 9.9)
+    swollen = torch.full((4,), 10.1)
+    plain_state = fisher.init(usual)
+    state = restarting.init(usual)
+    gradients = torch.randn(3, 2, 4, generator=torch.Generator().manual_seed(0))
+    for gradient, point, share in zip(gradients, [usual, swollen, usual], [0.5, None, 0.1], strict=True):
+        plain_step, plain_state = fisher.update(gradient, plain_state, point)
+        step, state = restarting.update(gradient, state, point)
+        torch.testing.assert_close(step, point if share is None else share * plain_step)
 
 
 def test_constants_start_again_more_slowly_when_they_swell(planted):
     """Without the planted path most of the gap stays, and steps sized by the gap are far too long."""
-    means = source_statistics(planted.exact.network.engine, [prompt.tokens for prompt in planted.train])
-    problem, state, sizes = replace(planted, replacement=means["start"]), Checkpoint(), []
-    state.reached = lambda share: sizes.append(float(state["point"].norm() / means["spread"].norm()))
+    means = statistics(planted)
+    problem = replace(planted, replacement=means.start)
     fit = ConstantFit(ConstantSteps("fast", 1.0), Schedule(100, 100), fading=True)
-    _, curve = fit_constants(problem, planted.graph.parse(["input->logits"]), means["spread"], fit, state)
+    watched = Watched()
+    fitted = fit_constants(problem, planted.graph.parse(["input->logits"]), means.spread, fit, watched)
+    sizes = [float(step["progress/point"].norm() / means.spread.norm()) for step in watched.steps]
     assert 0 in sizes
     assert sizes[-1] < 10 < max(sizes)
-    assert curve[-1, 1] < curve[0, 1]
+    assert fitted.curve[-1].gap < fitted.curve[0].gap

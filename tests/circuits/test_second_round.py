@@ -2,13 +2,11 @@ from dataclasses import replace
 
 import torch
 
-import optablate_lite as oa
-from optablate_lite.api.circuit_report import Curve
-from optablate_lite.api.circuit_results import CircuitResult
-from optablate_lite.circuits.gates import GateSchedule
+from optablate_lite.circuits.budgets import BUDGETS, GateSchedule
 from optablate_lite.circuits.graph import Graph
-from optablate_lite.experiments.second_round import ROUND2, TwoRoundJob, votes
-from optablate_lite.runs.budgets import CIRCUITS
+from optablate_lite.circuits.problem import Setup
+from optablate_lite.circuits.search import Curve
+from optablate_lite.experiments.circuits import ROUND2, second_round, votes
 
 PATH = ["input->m0", "m0->logits"]
 
@@ -26,13 +24,16 @@ def test_edges_rank_by_votes_and_then_by_the_votes_at_their_ends():
     assert rank("input->m1") < rank("m0->m1") < rank("a0.h0->m1")
 
 
-def test_every_size_of_a_second_round_starts_from_the_votes(model):
+def test_every_size_of_a_second_round_starts_from_the_votes(model, task):
     """With a rate of zero, a search gives back its start."""
     still = GateSchedule(1, 1, rates=((10.0, 0.0),))
-    budget = replace(CIRCUITS["quick"], mean_prompts=15, validation_prompts=5, test_prompts=5)
-    job = TwoRoundJob(model, oa.ioi(model), replace(budget, gates={"mean": still}), seed=0)
+    budget = replace(BUDGETS["quick"], mean_prompts=15, validation_prompts=5, test_prompts=5)
+    setup = Setup(model, task, replace(budget, gates={"mean": still}), seed=0)
     longer = [*PATH, "input->a1.h2<v>", "a1.h2->logits"]
-    voters = {"short": job.graph.parse(PATH), "long": job.graph.parse(longer)}
-    job.plan_again(Curve(ROUND2, "mean", (2, 4), 0), voters)
-    run = CircuitResult(job.run("", None, progress=False))
-    assert (set(run.edges(2)), set(run.edges(4))) == (set(PATH), set(longer))
+    voters = {"short": setup.graph.parse(PATH), "long": setup.graph.parse(longer)}
+    result = second_round(model, task, setup, Curve(ROUND2, "mean", (2, 4), 0), voters).run(
+        None, progress=False
+    )
+    assert set(result.edges(2)) == set(PATH)
+    assert set(result.edges(4)) == set(longer)
+    assert list(result.manifest["options"]["voters"]) == ["short", "long"]

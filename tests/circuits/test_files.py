@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from optablate_lite.experiments.reproduce import STORED
-from optablate_lite.formats.circuits import circuit_document, read_circuit
+from optablate_lite.circuits.files import circuit_document, read_circuit
+from optablate_lite.experiments.request import STORED
 
 EDGES = ["input->a0.h1<q>", "a0.h1->logits"]
 IN, OUT = {"score": 0.5, "in_graph": True}, {"score": 0.9, "in_graph": False}

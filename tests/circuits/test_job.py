@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import optablate_lite as oa
+from optablate_lite import minimal
 from optablate_lite.circuits.graph import Graph
+from optablate_lite.circuits.job import SEARCHES
+from optablate_lite.circuits.search import Frontier, Search
 from optablate_lite.runs import units
 
 PATH = ["input->m0", "m0->a1.h2<v>", "a1.h2->logits"]
@@ -39,18 +42,43 @@ def test_a_found_circuit_is_no_larger_than_asked_and_its_parts_agree(folder):
     assert result.plot().axes[0].get_xlabel() == "Edges in the circuit"
 
 
-def test_the_stored_constants_give_the_stored_gaps_through_plain_hooks(model, task, folder, edge_by_edge):
-    result, prompt = oa.load_run(folder, model), task.test[0]
-    replaced = {}
-    for source, constant in result.constants(30).items():
-        layer, _, head = source[1:].partition(".h")
-        value = torch.tensor(constant[1])
-        replaced[source] = value @ model.W_O[int(layer), int(head)] if head else value
-    graph = Graph(3, 4, False, torch.device("cpu"))
-    alpha = {edge: float(edge in result.edges(30)) for edge in graph.names(graph.possible)}
+def test_the_stored_constants_give_the_stored_gaps_through_plain_hooks(model, task, folder):
+    result = oa.load_run(folder, model)
+    constants = {source: torch.tensor(constant) for source, constant in result.constants(30).items()}
+    ablated = dict.fromkeys(set(minimal.edges(model)) - set(result.edges(30)), 0.0)
     with torch.no_grad():
-        full, ablated = (edge_by_edge(model, prompt.tokens, shares, replaced)[0] for shares in ({}, alpha))
-    assert float(full.exp() @ (full - ablated)) == pytest.approx(result.losses(30)[0], rel=1e-3)
+        gap = minimal.edge_gaps(model, torch.tensor([task.test[0].tokens]), ablated, constants)
+    assert float(gap) == pytest.approx(result.losses(30)[0], rel=1e-3)
+
+
+def shortest_paths(inputs, checkpoint):
+    """A whole search. It keeps the paths from the input through one MLP to the logits, earliest first."""
+    problem = inputs.problem
+    graph = problem.graph
+    mlps = [source for source in graph.sources if source.startswith("m")]
+    order = [edge for mlp in mlps for edge in (f"input->{mlp}", f"{mlp}->logits")]
+    scores = sum(graph.parse([edge]) / rank for rank, edge in enumerate(order, 1))
+    frontier = Frontier()
+    for size in inputs.curve.sizes:
+        circuit = graph.top(scores, size)
+        frontier.offer(size, circuit, scores, problem.validate(circuit), prompts=0)
+    return frontier
+
+
+def test_a_new_search_is_one_function_and_one_line(model, task, small_budget, tmp_path, monkeypatch):
+    monkeypatch.setitem(SEARCHES, "shortest", Search(shortest_paths))
+
+    result = oa.find_circuit(
+        model, task, "optimal", [2, 4], search="shortest", budget=small_budget, out=tmp_path
+    )
+    assert result.edges(2) == ["input->m0", "m0->logits"]
+    assert result.edges(4) == ["input->m0", "input->m1", "m0->logits", "m1->logits"]
+    given = oa.score_circuit(model, task, result.edges(4), "optimal", budget=small_budget)
+    assert result.losses(4).tolist() == given.losses().tolist()
+    assert "circuits/shortest-optimal-4.json" in result.summary()
+    assert "shortest-optimal-4" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(ValueError, match=r"Choose from: ugs, .*, shortest\."):
+        oa.find_circuit(model, task, "optimal", search="longest")
 
 
 def test_a_circuits_file_is_in_mibs_form(folder):
@@ -99,7 +127,7 @@ def test_another_circuit_cannot_overwrite_a_run(model, task, small_budget, tmp_p
         oa.score_circuit(model, task, ["input->logits"], "cf", budget=small_budget, out=tmp_path)
 
 
-def test_a_few_prompts_of_ones_own_are_enough_but_cf_needs_twins(model, small_budget):
+def test_a_few_prompts_of_ones_own_are_enough_but_cf_needs_counterfactuals(model, small_budget):
     task = oa.Task.from_prompts(model, [f"Then {name} gave it to" for name in "ABCDEFG"] + ["When"])
     assert oa.find_circuit(model, task, "optimal", 20, budget=small_budget).table.n[0] == 2
     with pytest.raises(ValueError, match="needs a counterfactual"):
@@ -122,7 +150,9 @@ def test_asking_a_result_for_what_it_lacks_says_what_it_has(folder, call, messag
         call(oa.load_run(folder))
 
 
-@pytest.mark.parametrize(("search", "ablation", "every"), [("ugs", "optimal", 3), ("acdc", "resample", 2)])
+@pytest.mark.parametrize(
+    ("search", "ablation", "every"), [("ugs", "optimal", 3), ("acdc", "resample", 2), ("eap_ig", "cf", 1)]
+)
 def test_an_interrupted_search_ends_as_an_unbroken_one(
     model, task, small_budget, tmp_path, monkeypatch, search, ablation, every
 ):
