@@ -27,7 +27,7 @@ from optablate_lite.optimize.fisher import (
 )
 
 # For a whole model's sums, and again for its kept samples. Shares go by the whole model, so that a
-# component's constant does not depend on which others were asked for.
+# component's room does not depend on which others were asked for.
 MEMORY_BYTES = 2**29
 _CHUNK = 30  # samples that share a seed, and after which the work may be saved
 _ONE_UNIT = 10_000  # samples
@@ -155,7 +155,11 @@ def gathered_bytes(engine: Engine, components: Sequence[Component], slots: int, 
 
 
 def _rooms(engine: Engine, slots: int, samples: int) -> dict[Component, int | None]:
-    """How many samples each component keeps, or None where sums fit in memory and are the smaller form."""
+    """Decide how each component holds its samples: None for `SampleSums`, or the room of its `KeptSamples`.
+
+    Sums take unknowns² numbers, so they go to the narrowest components, for as long as memory lasts. The
+    others share a second allowance, and drop the samples that they have no room for.
+    """
     everything = all_components(engine.n_layers, engine.architecture.n_heads)
     unknowns = {component: (slots - 1) * component.width(engine.architecture) for component in everything}
     sizes = list(unknowns.values())

@@ -109,7 +109,8 @@ def ablate(
         constants: "per_position", or "shared" for one vector at every position. It applies to means too.
         loss: `loss(full, ablated)` maps two `[prompt, vocab]` log-probabilities to one number a prompt. If it
             has an argument `prompts`, it gets those too. By default, KL(full ‖ ablated).
-        optimizer: "fast", or "adam" for the paper's. By default, the budget's.
+        optimizer: "fast" for natural-gradient steps, which for a single head or MLP follow a fast start, or
+            "adam" for the paper's. By default, the budget's.
         budget: "auto", "quick" for a first look, "book", "paper", or a `Budget`.
         seed: Fixes the donors and a fit's random draws. The task has a seed of its own, for its prompts.
         out: A folder to save the run in. The same call again resumes it.
@@ -158,12 +159,14 @@ class Sweep:
             require_gradient(loss, task.train, engine)
         # Only single heads and MLPs on the engine get a fast start.
         starts_fast = "optimal" in self.methods and self.optimizer == "fast" and isinstance(engine, Engine)
-        self.started = [target for target in self.targets if starts_fast and isinstance(target, Component)]
-        wanted_samples = max(budget.start_samples, (budget.start_samples_each or 0) * len(self.started))
+        self.fast_targets = [
+            target for target in self.targets if starts_fast and isinstance(target, Component)
+        ]
+        wanted_samples = max(budget.start_samples, (budget.start_samples_each or 0) * len(self.fast_targets))
         self.start_samples = min(wanted_samples, _MOST_PASSES * len(self.samples.train))
         footprint = Footprint.of(model, engine, prompts)
         if isinstance(engine, Engine):
-            gathered = gathered_bytes(engine, self.started, self.slots, self.start_samples)
+            gathered = gathered_bytes(engine, self.fast_targets, self.slots, self.start_samples)
             footprint = replace(footprint, fixed=footprint.fixed + gathered)
         self.engine = within_memory(engine, footprint, budget)
 
@@ -207,18 +210,21 @@ class Sweep:
     def fit(self, runner: Runner, means: Means, optimizer: str) -> Fits:
         """Run the stages that fit each target's best constant."""
         validation = Scorer(self.engine, self.samples.validation, self.loss)
+        units: dict[Target, Unit[Fit]] = {}
+        if optimizer == "fast" and self.fast_targets:
+            units = self._units_from_fast_start(runner, means, validation)
+
+        # The other targets start from the mean.
         if optimizer == "adam":
             batches = self._batches(self.engine, optimizer, first=self.start_samples)
             fit = ConstantFitter(batches, validation, self.budget.adam).with_adam
         else:
             batches = self._batches(self.engine, optimizer, first=0, apart=True)
             fit = ConstantFitter(batches, validation, self.budget.stepwise_schedule()).stepwise
-        units: dict[Target, Unit[Fit]] = {
-            target: partial(fit, target, means[target]) for target in self.targets
+        in_order = {
+            target: units.get(target) or partial(fit, target, means[target]) for target in self.targets
         }
-        if optimizer == "fast" and self.started:
-            units |= self._units_from_fast_start(runner, means, validation)
-        return runner.stage(_FIT_STAGES[optimizer], Fit, units)
+        return runner.stage(_FIT_STAGES[optimizer], Fit, in_order)
 
     def score(self, runner: Runner, means: Means, fits: Fits) -> Contents:
         """Ask each method for its replacement, and run the stage that scores them on the test prompts."""
@@ -251,7 +257,7 @@ class Sweep:
             if optimizer == "adam":
                 plateau = budgets.ADAM_PLATEAU
             else:
-                plateau = budgets.COMPONENT_PLATEAU if target in self.started else budgets.SET_PLATEAU
+                plateau = budgets.COMPONENT_PLATEAU if target in self.fast_targets else budgets.SET_PLATEAU
             notes[Ablation(target, method).key] = FitNote(
                 train_prompts=fit.prompts or len(self.samples.for_means),
                 winner=CANDIDATES[fit.winner],
@@ -283,7 +289,7 @@ class Sweep:
         engine = self.engine
         budget = self.budget
         assert isinstance(engine, Engine)
-        own_means = {component: means[component] for component in self.started}
+        own_means = {component: means[component] for component in self.fast_targets}
         start = FastStart(engine, own_means, self.samples.train, self.start_samples, self.seed)
         gathering = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
         gathered = list(runner.stage("start", Gathered, gathering).values())
@@ -301,7 +307,7 @@ class Sweep:
             fitter = ConstantFitter(batches, validation, schedule)
             return fitter.from_fast_start(component, means[component], expansion, checkpoint)
 
-        return {component: partial(fit, component) for component in self.started}
+        return {component: partial(fit, component) for component in self.fast_targets}
 
     def _batches(self, engine: AnyEngine, optimizer: str, first: int, apart: bool = False) -> TrainingBatches:
         return TrainingBatches(engine, self.samples.train, BATCH_SIZES[optimizer], first, self.seed, apart)
@@ -316,7 +322,7 @@ class Sweep:
                 self.engine, self.operations, self.targets, len(self.methods), len(samples.test)
             ),
         }
-        if self.started:
+        if self.fast_targets:
             units = len(spans(self.start_samples))
             forecast["start"] = Work(units, 2 * self.start_samples * clean_run, flexible=True)
         if "optimal" in self.methods:

@@ -2,10 +2,10 @@
 
 A constant is a `[slot, width]` tensor. Position p uses *slot* min(p, slots − 1), so the last slot pools all
 later positions, and a shared constant has two slots. Position 0 is never ablated: slot 0 records the
-target's own value there.
+target's own value there. Values are the engine's, which are those of a model in compatibility mode.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +28,7 @@ KINDS_OF_CONSTANT = ("per_position", "shared")
 
 @dataclass(frozen=True)
 class Materials:
-    """What a method can make its replacement from. All of it comes from training prompts."""
+    """What a method can make its replacement from. None of it comes from the test prompts."""
 
     engine: AnyEngine
     prompts: Sequence[Tokens]  # those that the means were taken over
@@ -36,6 +36,13 @@ class Materials:
     cf_means: Mapping[Target, Constant]  # empty unless `cf_mean` was asked for
     optima: Mapping[Target, Constant]  # empty unless `optimal` was asked for
     random_donor: Donor
+
+    def values(self, target: Target) -> Iterator[Float[Tensor, "pos width"]]:
+        """Yield the target's unablated value on each of the `prompts`, position by position."""
+        for chosen in self.engine.batches(self.prompts):
+            batch = pack([self.prompts[index] for index in chosen], self.engine.device)
+            padded = batch.padded(clean_run(self.engine, batch).value(target))
+            yield from (own[real] for own, real in zip(padded, batch.real, strict=True))
 
 
 # A method is such a function, with a line in `METHODS` in `job.py`.

@@ -30,6 +30,7 @@ class AblationResult(Result):
     _JOB = "ablate"
     _TITLE = "Ablations"
     _TABLE = "gaps"
+    _HEADLINES = ("table1", "optimizers")
     _TYPES: ClassVar = {"train_prompts": "Int64", "winner": "string", "converged": "boolean"}
 
     def losses(self, component: str, method: str = "optimal") -> NDArray[np.float32]:

@@ -78,8 +78,8 @@ class GateState:
 def gate_step(state: GateState, adam: Adam, gradient: Logits, cost_slope: Logits, price: float) -> GateState:
     """Take one step down gap + λ · Σ cost, whose slope in the logits is gradient + λ · cost_slope.
 
-    The gap's `gradient` is a noisy estimate, so Adam averages it over steps. The second term is exact, and
-    goes in as Adam's `penalty` with no averaging, so a new λ has its whole effect at once.
+    The gap's `gradient` is a noisy estimate, which Adam's first moment averages over steps. The second term
+    is exact, and joins that moment unaveraged, as Adam's `penalty`. So a new λ has its effect at once.
     """
     step, adam_state = adam.update(gradient[None], state.adam, state.logits, penalty=price * cost_slope)
     logits = (state.logits - step).clamp(-MAX_LOGIT, MAX_LOGIT)
@@ -104,7 +104,10 @@ def planned_size(logits: Logits, size: int, horizon: int, rate: float) -> float:
 
 
 def find_price(logits_after: Callable[[float], Logits], planned: float) -> float:
-    """Solve Σ sigmoid(logits_after(λ)) = planned, by bisection on log λ. A higher λ leaves fewer edges."""
+    """Solve Σ sigmoid(logits_after(λ)) = planned, by bisection on log λ. A higher λ leaves fewer edges.
+
+    If no λ in the range gets there, this gives the nearer end, and later steps make up the difference.
+    """
     low, high = _PRICE_RANGE
     for _ in range(_BISECTIONS):
         price = math.sqrt(low * high)
@@ -206,7 +209,7 @@ class GateSearch:
 
         prompts = self.problem.batch(self.walk.steps_taken, self.schedule.prompts)
         alpha, factor = map(graph.matrix, self.gates.sample(learned.gates.logits, self._noise(len(prompts))))
-        kept = graph.prune(alpha > 0)
+        kept = graph.prune(alpha > 0)  # as in the final circuit, an edge on no whole path is ablated
         measured = self.problem.low_precision.gradients(
             prompts * self.schedule.masks,
             alpha * kept,
@@ -337,7 +340,7 @@ def _regularized(gradient: Logits, state: GateState, graph: Graph, schedule: Gat
 def _heads_in_use(logits: Logits, graph: Graph) -> Tensor:
     """Count the heads softly, as Σ over heads of tanh(the expected number of its edges, in and out)."""
     theta = graph.matrix(logits.sigmoid())
-    edges_out = torch.cat([theta.sum(0), theta.new_zeros(1)])  # `logits` is a node with none
+    edges_out = torch.cat([theta.sum(0), theta.new_zeros(1)])  # the model's output is a node with none
     edges = edges_out.index_add(0, graph.node_of, theta.sum(1))
     of_heads = [edges[sublayer.nodes] for sublayer in graph.sublayers if sublayer.kind == "heads"]
     return torch.cat(of_heads).tanh().sum()

@@ -101,7 +101,8 @@ def pack(
     """Pack prompts into rows.
 
     Args:
-        keys: A number for each token. Prompts then share a row only while their keys agree as well.
+        keys: A label for each token, which is nothing to do with attention's keys. Prompts then share a row
+            only while their labels agree as well.
         scored: Each prompt's positions whose predictions are wanted. By default, its last.
     """
     width = max(map(len, prompts))

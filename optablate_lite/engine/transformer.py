@@ -78,7 +78,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Activations:
-    """What one block computed, by TransformerLens's names."""
+    """What one block computed. The names and values are TransformerLens's in compatibility mode."""
 
     z: HeadVectors  # each head's output, before W_O
     mid: Stream  # the residual stream after attention

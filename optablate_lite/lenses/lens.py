@@ -1,4 +1,4 @@
-"""The five lenses. Each carries h, the stream that enters a layer, to a last one for the model to unembed.
+"""The five lenses. From h, the stream that enters a layer, each guesses the model's final residual stream.
 
 logit      leaves h as it is
 tuned      gives h + hW + b, with W and b learned
@@ -24,7 +24,7 @@ from optablate_lite.runs.folder import Arrays
 LENSES = ("logit", "tuned", "mean", "resample", "oca")
 LEARNED = ("tuned", "oca")
 
-Translator = Callable[[Stream], Stream]  # one lens at one layer, before the unembedding
+Translator = Callable[[Stream], Stream]  # gives that guess, for the model to unembed
 
 # The weights of a run's lenses, by their names in `lenses.safetensors`:
 #     tuned/LAYER   [d_model + 1, d_model]
@@ -35,7 +35,7 @@ LensWeights = Mapping[str, Tensor]
 
 
 class Reader(NamedTuple):
-    """One lens at one layer."""
+    """The name of one lens at one layer."""
 
     lens: str
     layer: int

@@ -1,4 +1,4 @@
-"""The one training loop, and the rules by which it stops."""
+"""The training loop of every fit, and the rules by which it stops. Circuit searches have their own."""
 
 import time
 from collections.abc import Callable, Sequence

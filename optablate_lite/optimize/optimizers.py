@@ -113,7 +113,9 @@ class NaturalGradient:
     The direction is d = λ(F + λI)⁻¹g, where λ is `damping` times F's trace. Its length is set in the Fisher
     metric, so it depends neither on the loss's scale nor on the value's:
 
-        step = rate · √(2 · gap / N) · d, where N is a moving average of λ gᵀd.
+        step = rate · √(2 · gap / N) · d, where N is a moving average of λ gᵀd = dᵀ(F + λI)d.
+
+    So a step moves the prediction by a KL of about rate² times the gap.
     """
 
     expansion: Expansion

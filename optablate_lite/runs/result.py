@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from optablate_lite.viz import Frame
 
 REPORT = "report.html"
-_HEADLINE_TABLES = ("table1", "optimizers", "sharpness")  # which experiments add, and a summary shows whole
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +31,7 @@ class Result:
     _JOB: ClassVar[str]  # the kind of job, as a manifest names it
     _TITLE: ClassVar[str]  # of its report
     _TABLE: ClassVar[str]  # its main table
+    _HEADLINES: ClassVar[tuple[str, ...]] = ()  # tables that experiments add, and a summary shows whole
     _TYPES: ClassVar[dict[str, str]] = {"converged": "boolean"}  # of the columns that may have empty cells
 
     @property
@@ -53,7 +53,7 @@ class Result:
 
     def summary(self) -> str:
         """The run in a few lines of text, as its command prints it."""
-        headlines = [table_text(table) for name, table in self.tables.items() if name in _HEADLINE_TABLES]
+        headlines = [table_text(table) for name, table in self.tables.items() if name in self._HEADLINES]
         parts = [self._findings(), *headlines, _convergence(self.table)]
         return "\n\n".join(part for part in parts if part)
 

@@ -1,6 +1,7 @@
-"""Optimal ablation tracing: each token of the subject becomes the vector that loses the least probability.
+"""Optimal ablation tracing: the one vector that loses the least probability replaces every subject token.
 
-Each window has a vector of its own, which minimises E max(0, p_clean − p) with that window restored.
+A *window* is a set of outputs that are restored. Each has a vector of its own, which minimises
+E max(0, p_clean − p) with that window restored.
 """
 
 import math

@@ -27,6 +27,7 @@ class TraceResult(Result):
     _JOB = "trace"
     _TITLE = "Causal tracing"
     _TABLE = "effects"
+    _HEADLINES = ("sharpness",)
 
     def losses(self, restored: Restored = "nothing", method: str = "oat") -> NDArray[np.float32]:
         """max(0, p_clean − p) for each test fact. The method "mean" is the mean subject embedding.

@@ -40,25 +40,27 @@ def test_the_unfitted_methods_follow_their_definitions(model, task, small_budget
             assert result.losses(component, method)[index] == pytest.approx(expected, rel=0.005)
 
 
-def negated_mean(materials, target):
-    """A new method, as its own file would hold it."""
-    mean = materials.means[target]
-    return torch.cat([mean[:1], -mean[1:]])
+def median(materials, target):
+    """A new method, as its own file would hold it: one vector, the median over all tokens after BOS."""
+    values = list(materials.values(target))
+    after_bos = torch.cat([own[1:] for own in values])
+    return torch.stack([values[0][0], after_bos.median(0).values])
 
 
 @torch.no_grad()
 def test_a_new_method_is_one_function_and_one_line(model, task, small_budget, monkeypatch, tmp_path):
-    monkeypatch.setitem(METHODS, "negated_mean", negated_mean)
-    oa.ablate(model, task, "m1", "mean,negated_mean", budget=small_budget, out=tmp_path)
+    monkeypatch.setitem(METHODS, "median", median)
+    oa.ablate(model, task, "m1", "mean,median", budget=small_budget, out=tmp_path)
 
-    result = oa.load_run(tmp_path)
+    values = [minimal.values(model, torch.tensor([prompt.tokens]))["m1"][0, 1:] for prompt in task.train[:30]]
+    by_hand = minimal.ablation_hooks("m1", torch.cat(values).median(0, keepdim=True).values)
     tokens = torch.tensor([task.test[0].tokens])
-    by_hand = minimal.ablation_hooks("m1", -torch.tensor(result.constant("m1", "mean")))
     expected = pytest.approx(minimal.gaps(model, tokens, by_hand).item(), rel=0.005)
-    assert result.losses("m1", "negated_mean")[0] == expected
-    assert minimal.gaps(model, tokens, result.hooks("m1", "negated_mean")).item() == expected
-    assert "negated_mean" in (tmp_path / "report.html").read_text()
-    assert "negated_mean" not in set(oa.ablate(model, task, "m1", budget=small_budget).table.method)
+    result = oa.load_run(tmp_path)
+    assert result.losses("m1", "median")[0] == expected
+    assert minimal.gaps(model, tokens, result.hooks("m1", "median")).item() == expected
+    assert "median" in (tmp_path / "report.html").read_text()
+    assert "median" not in set(oa.ablate(model, task, "m1", budget=small_budget).table.method)
 
 
 def test_a_donor_is_another_prompt_padded_on_the_left_or_cut():
