@@ -115,7 +115,8 @@ def _list_from_tensors(item_kind: Any, tensors: Mapping[str, Tensor]) -> list[An
     if item_kind in _NUMBERS or not items:
         return [item_kind(item) for item in items]
     columns = get_type_hints(item_kind).values()
-    return [item_kind(*(kind(number) for kind, number in zip(columns, row, strict=True))) for row in items]
+    # A row may lack the last fields, which then take their defaults.
+    return [item_kind(*(kind(number) for kind, number in zip(columns, row, strict=False))) for row in items]
 
 
 def _head(path: str) -> str:
