@@ -152,11 +152,12 @@ def run_restored(
             rows = clean.last_rows(n_branches)
 
         branches, branch_of = _next_branches(branch_of, windows, block.layer)
+        originals = None
         if len(branches) > n_branches:
             rows, originals = rows.copied([branch.parent for branch in branches])
             stream = stream[originals]
             attention = attention[originals]
-        restorer = _Restorer(clean, position, block, rows, branches)
+        restorer = _Restorer(clean, position, block, rows, branches, originals)
         _, _, stream = block.join(stream, restorer.attention(attention), mlp=restorer.mlp)
 
     p = engine.log_probs(stream).gather(1, clean.answers[rows.prefix_of, None]).exp()
@@ -193,6 +194,7 @@ class _Restorer:
     block: Block
     rows: Suffixes  # each fact has one ending for each of the branches
     branches: Sequence[_Branch]
+    originals: Int[Tensor, " row"] | None  # the row that each is a copy of, if a branch split in this layer
 
     def attention(self, output: Stream) -> Stream:
         """Return attention's output, with clean values in the rows that are restored."""
@@ -209,7 +211,19 @@ class _Restorer:
         output = self.clean.output("mlp", self.block.layer, self.rows)
         if restored.all():
             return output
-        return output.index_put((~restored,), self.block.mlp(mlp_input[~restored]))
+        return output.index_put((~restored,), self._mlp_at(~restored, mlp_input))
+
+    def _mlp_at(self, wanted: Bool[Tensor, " row"], mlp_input: Stream) -> Stream:
+        """Compute the MLP's output at the `wanted` rows, and only once for copies that are still the same."""
+        inputs = mlp_input[wanted]
+        if self.originals is None:
+            return self.block.mlp(inputs)
+        # Copies of a row differ only if attention has just been restored in one of them.
+        has_clean_attention = self._restored_rows("attn")
+        labels = self.originals if has_clean_attention is None else 2 * self.originals + has_clean_attention
+        distinct, places = labels[wanted].unique(return_inverse=True)
+        distinct_inputs = inputs.new_empty(len(distinct), inputs.shape[1]).index_put((places,), inputs)
+        return self.block.mlp(distinct_inputs)[places]
 
     def _restored_rows(self, site: str) -> Bool[Tensor, " row"] | None:
         """Mark the rows in which the site is restored, or return None if no branch restores it."""

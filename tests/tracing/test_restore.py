@@ -72,8 +72,8 @@ def test_windows_share_rows_until_they_differ_and_no_restored_mlp_is_computed(mo
     trace_grid(engine, clean, corrupted, [Window(("mlp",), "all_subject", range(stop)) for stop in (1, 2)])
     from_subject = len(fact.tokens) - fact.subject.start
     after_subject = len(fact.tokens) - fact.subject.stop
-    # After the corrupted run: both windows restore layer 0, one restores layer 1, and layer 2 is the last.
-    assert computed[engine.n_layers :] == [after_subject, from_subject + after_subject, 2]
+    # After the corrupted run: both restore layer 0, they part after layer 1's MLP, and layer 2 is the last.
+    assert computed[engine.n_layers :] == [after_subject, from_subject, 2]
 
 
 def test_outputs_kept_in_the_precision_of_their_products_lose_nothing(model, engine, facts_of):
