@@ -160,8 +160,8 @@ def mix(
     bag_sizes = run_lengths[runs]
     bag_starts = bag_sizes.cumsum(0) - bag_sizes
     bag_of_item = torch.repeat_interleave(bag_sizes)
-    items = torch.arange(len(bag_of_item), device=owners.device)
-    in_list = items + (run_starts[runs] - bag_starts).index_select(0, bag_of_item)
+    in_list = torch.arange(len(bag_of_item), device=owners.device)
+    in_list += (run_starts[runs] - bag_starts).index_select(0, bag_of_item)
 
     terms = nonzero[2].index_select(0, in_list)
     rows = cells.rows.index_select(0, bag_of_item)
