@@ -71,9 +71,9 @@ def masked_step(engine, prompts):
 def lens_step(engine, prompts):
     """The gradient for the OCA lens at layer 4."""
     rough, budget = engine.low_precision, BUDGETS["book"]
-    windows = [prompt.tokens[:12] for prompt in prompts[: budget.batch // 8]]
+    windows = [prompt.tokens[:12] for prompt in prompts[: budget.batch_size // 8]]
     with torch.no_grad():
-        batch = TrainingSamples(rough, windows, [4], 8, budget.batch, budget.shortlist)[0]
+        batch = TrainingSamples(rough, windows, [4], 8, budget.batch_size, budget.shortlist)[0]
     vectors = torch.zeros(8, engine.d_model, requires_grad=True)
     return lambda: batch.loss(engine, without_attention(rough, vectors, batch.streams[4].float())).backward()
 
