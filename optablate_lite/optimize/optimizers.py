@@ -59,7 +59,7 @@ class Adam:
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
-    max_step: float = torch.inf  # for any one unknown, in units of the rate
+    max_step: float | None = None  # for any one unknown, in units of the rate
 
     def init(self, point: Point) -> AdamState:
         return AdamState(0, torch.zeros_like(point), torch.zeros_like(point))
@@ -74,8 +74,10 @@ class Adam:
         second_moment = moving_average(state.second_moment, (gradient + penalty) ** 2, self.beta2)
         m = debiased(first_moment, self.beta1, count) + penalty
         v = debiased(second_moment, self.beta2, count)
-        direction = (m / (v.sqrt() + self.epsilon)).clamp(-self.max_step, self.max_step)
-        return self.rate * direction, AdamState(count, first_moment, second_moment)
+        state = AdamState(count, first_moment, second_moment)
+        if self.max_step is None:
+            return self.rate * m / (v.sqrt() + self.epsilon), state
+        return self.rate * (m / (v.sqrt() + self.epsilon)).clamp(-self.max_step, self.max_step), state
 
 
 @dataclass(frozen=True)
