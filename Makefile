@@ -25,7 +25,7 @@ CHOSEN := $(sort $(wildcard $(ONLY:%=book/%*.ipynb)))
 
 # Tiny models gain nothing from a second thread, so two processes take one each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
-INTEGRATION := $(addprefix tests/,test_real_models.py test_gpt2.py test_cuda.py test_cli.py runs api)
+INTEGRATION := $(addprefix tests/,test_real_models.py test_gpt2.py test_chapter_checks.py test_cuda.py test_cli.py runs api)
 
 .PHONY: book test lint unit integration stand-in browser chapter html bench colab-check install-check address picture format stage
 .NOTPARALLEL:

@@ -91,7 +91,6 @@ def test_a_search_holds_each_size_until_it_has_converged(model, task, small_budg
     from dataclasses import replace
 
     from optablate_lite.circuits.budgets import BUDGETS
-
     from optablate_lite.optimize.loop import Plateau
 
     usual = BUDGETS[small_budget]

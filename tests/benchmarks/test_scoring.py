@@ -7,8 +7,8 @@ import torch
 
 import optablate_lite as oa
 from optablate_lite.ablation.scoring import Scorer
-from optablate_lite.engine.targets import all_components
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.targets import all_components
 
 PROMPTS = 30
 BATCH_SIZES = (5, 10, 15, 30)
