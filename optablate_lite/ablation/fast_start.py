@@ -111,7 +111,7 @@ class FastStart:
         blocks: list[Activations] = []
         log_probs = engine.log_probs(engine.run(batch, stream, start=first, record=blocks.append))
         values: dict[tuple[int, str], Tensor] = {
-            (component.layer, component.site): blocks[component.layer - first].at(component.site)
+            (component.layer, component.site): getattr(blocks[component.layer - first], component.site)
             for component in self.means
         }
         blocks.clear()  # the backward pass frees the other activations as it goes

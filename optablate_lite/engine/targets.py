@@ -176,7 +176,7 @@ class CleanRun:
     def value(self, target: Target) -> Value:
         """The target's unablated value."""
         if isinstance(target, Component):
-            return target.read(self._at(target.layer).at(target.site))
+            return target.read(getattr(self._at(target.layer), target.site))
         parts = components(target)
         values = {part: self.value(part) for part in sorted(parts, key=lambda part: part.layer)}
         return torch.cat([values[part] for part in parts], dim=1)
@@ -187,7 +187,7 @@ class CleanRun:
 
     def ablated(self, target: Target, value: Value) -> LogProbs:
         """The prediction with `value` in place of the target's own."""
-        if isinstance(target, Component):
+        if isinstance(target, Component) and self.engine.blocks[target.layer].has_shortcut:
             return self.engine.log_probs(self._run_with_one(target, value))
         return self.engine.log_probs(self._run_with_several(components(target), value))
 

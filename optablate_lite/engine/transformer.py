@@ -26,7 +26,9 @@ from optablate_lite.engine.kv_cache import KVCache
 from optablate_lite.engine.layers import ACTIVATIONS, Affine, search_dtype
 
 LogProbs = Float[Tensor, "scored vocab"]
-Site = Literal["z", "mlp"]  # a place in a block where a value can be read or replaced
+# The places in a block where a value can be read or replaced, in order: the stream that enters it, the heads'
+# z, attention's output, the neurons after their activation, the MLP's output, and the stream that leaves.
+Site = Literal["pre", "z", "attn", "neurons", "mlp", "post"]
 
 # Which of a batch's rows a value has: all of them or, in the last block, only those that are scored.
 KeptRows = slice | Int[Tensor, " row"]
@@ -85,10 +87,6 @@ class Activations:
     mlp: Stream  # the MLP's output
     post: Stream  # the residual stream after the block
 
-    def at(self, site: Site) -> Tensor:
-        """The value at one site."""
-        return self.z if site == "z" else self.mlp
-
 
 @dataclass(frozen=True)
 class Block:
@@ -116,12 +114,17 @@ class Block:
         """Run the block. With `only_scored`, the result has just the scored rows."""
         kept = rows.scored if only_scored else ALL_ROWS
 
-        def edited_mlp(mlp_input: Stream) -> Stream:
-            return edit(self.layer, "mlp", self.mlp(mlp_input), kept)
+        def edited(site: Site, value: Tensor) -> Tensor:
+            return edit(self.layer, site, value, kept)
 
-        z = edit(self.layer, "z", self.heads(stream, rows, only_scored, cache), kept)
-        mid, mlp, post = self.join(stream[kept], self.attn_out(z.flatten(1)), edited_mlp)
-        return Activations(z, mid, mlp, post)
+        def edited_mlp(mlp_input: Stream) -> Stream:
+            return edited("mlp", self.mlp_out(edited("neurons", self.neurons(mlp_input))))
+
+        stream = edit(self.layer, "pre", stream, ALL_ROWS)
+        z = edited("z", self.heads(stream, rows, only_scored, cache))
+        attention = edited("attn", self.attn_out(z.flatten(1)))
+        mid, mlp, post = self.join(stream[kept], attention, edited_mlp)
+        return Activations(z, mid, mlp, edited("post", post))
 
     def heads(
         self, stream: Stream, rows: TokenRows, only_scored: bool = False, cache: KVCache | None = None
@@ -141,11 +144,15 @@ class Block:
 
     def mlp(self, stream: Stream) -> Stream:
         """Compute the MLP's output from the stream that it reads."""
+        return self.mlp_out(self.neurons(stream))
+
+    def neurons(self, stream: Stream) -> Float[Tensor, "row d_mlp"]:
+        """Compute the MLP's neurons, after their activation, from the stream that it reads."""
         activation = ACTIVATIONS[self.architecture.activation]
         normed = self.architecture.norm(stream)
         if self.mlp_gate is None:
-            return self.mlp_out(activation(self.mlp_in(normed)))
-        return self.mlp_out(activation(self.mlp_gate(normed)) * self.mlp_in(normed))
+            return activation(self.mlp_in(normed))
+        return activation(self.mlp_gate(normed)) * self.mlp_in(normed)
 
     def join(
         self, stream: Stream, attention: Stream, mlp: Callable[[Stream], Stream] | None = None
@@ -166,6 +173,11 @@ class Block:
         if site == "mlp" or self.architecture.parallel:
             return clean.post[kept] + change
         return self.join(clean.mid[kept], change)[-1]
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether `after_change` holds, which takes sublayers that write to the stream linearly."""
+        return True
 
     def affine_maps(self) -> dict[str, Affine]:
         """The block's affine maps, by name."""
