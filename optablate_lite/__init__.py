@@ -7,12 +7,16 @@ if TYPE_CHECKING:
     from optablate_lite.ablation.job import ablate as ablate
     from optablate_lite.ablation.rescoring import score_constants as score_constants
     from optablate_lite.ablation.result import AblationResult as AblationResult
+    from optablate_lite.ablation.result import ScreenResult as ScreenResult
+    from optablate_lite.ablation.screening import screen as screen
     from optablate_lite.circuits.job import find_circuit as find_circuit
     from optablate_lite.circuits.job import score_circuit as score_circuit
     from optablate_lite.circuits.result import CircuitResult as CircuitResult
     from optablate_lite.data.greater_than import greater_than as greater_than
     from optablate_lite.data.ioi import ioi as ioi
     from optablate_lite.data.task import Task as Task
+    from optablate_lite.engine.directions import Direction as Direction
+    from optablate_lite.engine.directions import Features as Features
     from optablate_lite.engine.models import load_model as load_model
     from optablate_lite.lenses.elicitation import elicit as elicit
     from optablate_lite.lenses.job import fit_lens as fit_lens
@@ -30,8 +34,11 @@ _MODULES = {
     "AblationResult": "ablation.result",
     "Budget": "runs.budget",
     "CircuitResult": "circuits.result",
+    "Direction": "engine.directions",
     "ElicitResult": "lenses.result",
+    "Features": "engine.directions",
     "LensResult": "lenses.result",
+    "ScreenResult": "ablation.result",
     "Task": "data.task",
     "TraceResult": "tracing.result",
     "ablate": "ablation.job",
@@ -46,6 +53,7 @@ _MODULES = {
     "score_circuit": "circuits.job",
     "score_constants": "ablation.rescoring",
     "score_lens": "lenses.job",
+    "screen": "ablation.screening",
     "trace": "tracing.job",
 }
 __all__ = list(_MODULES)

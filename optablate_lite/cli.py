@@ -62,6 +62,22 @@ Lenses = Annotated[
     str | None, Option(metavar="LIST", help="Of logit,tuned,mean,resample,oca. By default, all there are.")
 ]
 Layers = Annotated[str | None, Option(metavar="LIST", help="Such as 0,6. By default, all there are.")]
+Constants = Annotated[
+    str | None,
+    Option(
+        metavar="KIND", help="per_position or shared. By default per_position, or shared for --score-at all."
+    ),
+]
+_SCORE_AT = Option(metavar="WHERE", help="The loss is a mean over: last (token), answer or all.")
+ScoreAt = Annotated[str, _SCORE_AT]
+Metrics = Annotated[
+    str | None,
+    Option(
+        metavar="LIST", help="Of accuracy,logit_diff,answer_log_prob. By default, the first two if possible."
+    ),
+]
+_COMPONENTS = "Such as a9.h9,m0,m5.n123, wildcards a5.* and m*.n*, positions m0@last and m0@subject"
+_BY_DEFAULT = "By default, every head and MLP."
 _FROM = Option("--from", metavar="DIR", help="A run of lens fit, or a lens of the tuned-lens package.")
 _OUT = "The run folder. The same command again resumes it."
 _ABLATIONS = "zero, mean, resample, optimal or cf"
@@ -75,7 +91,7 @@ def ablate(
     test_prompts: TestPrompts = None,
     components: Annotated[
         str | None,
-        Option(metavar="LIST", help="Such as a9.h9,m0, a set a9.h6+a9.h9, or a hook point. By default, all."),
+        Option(metavar="LIST", help=f"{_COMPONENTS}, a set a9.h6+a9.h9, or a hook point. {_BY_DEFAULT}"),
     ] = None,
     methods: Annotated[
         str | None,
@@ -84,7 +100,9 @@ def ablate(
             help="Of zero,mean,resample,cf_mean,optimal,cf. By default, all the prompts allow.",
         ),
     ] = None,
-    constants: Annotated[str, Option(metavar="KIND", help="per_position or shared.")] = "per_position",
+    constants: Constants = None,
+    score_at: ScoreAt = "last",
+    metrics: Metrics = None,
     optimizer: Annotated[
         str | None, Option(metavar="NAME", help="fast or adam. By default, the budget's.")
     ] = None,
@@ -111,6 +129,8 @@ def ablate(
             components,
             methods,
             constants=constants,
+            score_at=score_at,
+            metrics=metrics,
             optimizer=optimizer,
             budget=limits,
             seed=seed,
@@ -120,7 +140,50 @@ def ablate(
         print(result.summary())
         if methods is None and subtask.test[0].counterfactual is None:
             print("The test prompts have no counterfactuals, so the methods that need them were left out.")
-        print(f"Saved in {out}")
+        print(_saved(out))
+
+
+@app.command()
+def screen(
+    task: TaskName = None,
+    prompts: Prompts = None,
+    test_prompts: TestPrompts = None,
+    components: Annotated[str | None, Option(metavar="LIST", help=f"{_COMPONENTS}. {_BY_DEFAULT}")] = None,
+    methods: Annotated[
+        str | None, Option(metavar="LIST", help="Of zero,mean,optimal,cf. By default, all the prompts allow.")
+    ] = None,
+    constants: Constants = None,
+    score_at: ScoreAt = "last",
+    model: ModelName = "gpt2",
+    out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/screen"),
+    budget: BudgetName = "auto",
+    steps: Steps = None,
+    max_test_prompts: MaxTestPrompts = None,
+    seconds: Seconds = None,
+    memory: Memory = None,
+    seed: Seed = 0,
+    device: Device = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Estimate the loss gap of every head, MLP or neuron at once."""
+    from optablate_lite.data.inputs import load_inputs
+
+    with _reporting():
+        limits = Budget(budget, steps, max_test_prompts, seconds, memory)
+        loaded, subtask = load_inputs(model, device, task, prompts, test_prompts, seed)
+        result = oa.screen(
+            loaded,
+            subtask,
+            components,
+            methods,
+            constants=constants,
+            score_at=score_at,
+            budget=limits,
+            seed=seed,
+            out=out,
+            scheduler=scheduler,
+        )
+        _show(result, out)
 
 
 @app.command("score")
@@ -128,6 +191,8 @@ def score_constants(
     fitted: Annotated[Path, Option("--from", metavar="DIR", help="A run of ablate.")],
     task: TaskName = None,
     prompts: Prompts = None,
+    score_at: Annotated[str | None, _SCORE_AT] = None,
+    metrics: Metrics = None,
     model: ModelName = "gpt2",
     out: Annotated[Path, Option(metavar="DIR", help=_OUT)] = Path("runs/score"),
     budget: BudgetName = "auto",
@@ -147,7 +212,17 @@ def score_constants(
         limits = Budget(budget, steps, max_test_prompts, seconds, memory)
         read_manifest(fitted)
         loaded, subtask = load_inputs(model, device, task, prompts, None, seed, split=False)
-        _show(oa.score_constants(loaded, subtask, fitted, budget=limits, out=out, scheduler=scheduler), out)
+        result = oa.score_constants(
+            loaded,
+            subtask,
+            fitted,
+            score_at=score_at,
+            metrics=metrics,
+            budget=limits,
+            out=out,
+            scheduler=scheduler,
+        )
+        _show(result, out)
 
 
 @circuit.command()
@@ -433,7 +508,11 @@ def _raw_model(name: str, device: str | None) -> Any:
 
 
 def _show(result: "Result", out: Path) -> None:
-    print(f"{result.summary()}\nSaved in {out}")
+    print(f"{result.summary()}\n{_saved(out)}")
+
+
+def _saved(out: Path) -> str:
+    return f"Saved in {out}. Open {out / 'report.html'} for the figures."
 
 
 @contextmanager

@@ -4,7 +4,7 @@ SciPy is imported where it is used, since it is slow to import and most commands
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,25 @@ def margin(stderr: Any, n: Any) -> Any:
     from scipy.special import stdtrit
 
     return stderr * stdtrit(n - 1, 0.975)
+
+
+class Difference(NamedTuple):
+    """A mean difference between paired samples, with its 95% interval from `low` to `high`."""
+
+    difference: float
+    low: float
+    high: float
+    stderr: float
+    n: int
+
+
+def paired_difference(a: ArrayLike, b: ArrayLike) -> Difference:
+    """Return the mean of a − b. Pairing cancels what the two share, such as which prompts are hard."""
+    differences = np.asarray(a, dtype=np.float64) - np.asarray(b, dtype=np.float64)
+    mean = float(differences.mean())
+    stderr = standard_error(differences)
+    half_width = float(margin(stderr, differences.size))
+    return Difference(mean, mean - half_width, mean + half_width, stderr, differences.size)
 
 
 def clearly_lower(losses: ArrayLike, baseline: ArrayLike) -> bool:

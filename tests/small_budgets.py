@@ -14,6 +14,12 @@ def ablation():
     return BUDGETS, AblationBudget("test", 30, 15, 6, "fast", 90, 0.0, AVERAGED_STEPS, PLAIN_STEPS)
 
 
+def screening():
+    from optablate_lite.ablation.budgets import SCREEN_BUDGETS, ScreenBudget
+
+    return SCREEN_BUDGETS, ScreenBudget("test", 30, 15, 6, fit_samples=90)
+
+
 def circuits():
     from optablate_lite.circuits.budgets import BUDGETS, CircuitBudget
 
@@ -50,4 +56,4 @@ def elicitation():
     return ELICITATION_BUDGETS, ElicitBudget("test", prefixes=5, queries=6)
 
 
-APPLICATIONS = [ablation, circuits, tracing, lenses, elicitation]
+APPLICATIONS = [ablation, screening, circuits, tracing, lenses, elicitation]

@@ -17,7 +17,7 @@ from optablate_lite.circuits.problem import Evaluator, Problem
 from optablate_lite.engine.identity import describe
 from optablate_lite.engine.layers import search_dtype
 from optablate_lite.engine.models import checked_engine
-from optablate_lite.engine.targets import parse_target
+from optablate_lite.engine.names import parse_target
 from optablate_lite.experiments.ablations import summarize
 from optablate_lite.experiments.circuits import GPT2_SMALL
 from optablate_lite.experiments.request import STORED

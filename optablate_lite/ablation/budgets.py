@@ -1,4 +1,4 @@
-"""How much work `ablate` does under each named budget."""
+"""How much work `ablate` and `screen` do under each named budget."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -85,4 +85,19 @@ BUDGETS = {
         fast=Schedule(2000, check_every=200, averaged=True),
         adam=Schedule(10_000, check_every=1000),
     ),
+}
+
+
+@dataclass(frozen=True)
+class ScreenBudget(TaskBudget):
+    """The prompts of one `screen` job, which takes no steps."""
+
+    fit_samples: int  # for the regression that gives the optimal constants
+
+
+SCREEN_BUDGETS = {
+    "auto": ScreenBudget("auto", 300, 90, 420, fit_samples=600, all_own_test_prompts=True),
+    "quick": ScreenBudget("quick", 120, 30, 120, fit_samples=240),
+    "book": ScreenBudget("book", 1200, 240, 420, fit_samples=900),
+    "paper": ScreenBudget("paper", 10_000, 1200, 10_000, fit_samples=1800),
 }

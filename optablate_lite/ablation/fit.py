@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from optablate_lite.ablation.losses import Gaps
-from optablate_lite.ablation.methods import Constant, sum_by_slot
+from optablate_lite.ablation.methods import Constant, sum_by_slot, tied
+from optablate_lite.ablation.positions import LAST_TOKEN, Positions
 from optablate_lite.ablation.scoring import PromptBatch, Scorer
 from optablate_lite.data.task import Prompt, stable_hash
 from optablate_lite.engine.plain import AnyEngine
@@ -64,6 +65,7 @@ class TrainingBatches:
     full_size: int
     first: int  # batches begin after so many prompts, which the fast start has seen
     seed: int
+    positions: Positions = LAST_TOKEN
     apart: bool = False  # whether each prompt needs a gradient of its own
     cached: bool = True
 
@@ -87,8 +89,10 @@ class TrainingBatches:
     def _parts(self, step: int) -> list[PromptBatch]:
         prompts = [self.prompts[index] for index in self._indices(step)]
         return [
-            PromptBatch(self.engine, [prompts[index] for index in sorted(chosen)], apart=self.apart)
-            for chosen in self.engine.batches([prompt.tokens for prompt in prompts])
+            PromptBatch(
+                self.engine, [prompts[index] for index in sorted(chosen)], self.positions, apart=self.apart
+            )
+            for chosen in self.positions.batches(self.engine, prompts)
         ]
 
     def _indices(self, step: int) -> Sequence[int]:
@@ -129,10 +133,10 @@ class ConstantFitter:
 
         The batches must keep their prompts apart.
         """
-        clean = self.batches(1)[0].clean
+        runs = [part.clean for part in self.batches(1)]
         spreads = []
         for member in members(target):
-            values = clean.value(member)[clean.batch.positions > 0]
+            values = torch.cat([run.value(member)[member.ablated_rows(run.batch)] for run in runs])
             spreads.append(values.var(0, correction=0).mean().sqrt().expand(values.shape[1]))
         scale = torch.cat(spreads).repeat(len(mean) - 1)
         kept = min(EmpiricalFisher.kept, max(self.batches.size, _RECENT_NUMBERS // len(scale)))
@@ -190,7 +194,8 @@ class ConstantFitter:
         for part in self.batches(step):
             gaps = part.gaps(target, part.value(target, _shifted(mean, shift)), self.validation.loss)
             gradient += torch.autograd.grad(gaps.sum() / self.batches.size, shift)[0]
-        return _finite(gradient, target)[None]
+        by_slot = tied(self.batches.engine, target, gradient.view_as(mean[1:])[None])
+        return _finite(by_slot.flatten(1), target)
 
     @torch.enable_grad()
     def _prompt_gradients(self, target: Target, mean: Constant, shift: Point, step: int) -> Gradients:
@@ -202,7 +207,8 @@ class ConstantFitter:
             gaps = part.gaps(target, value, self.validation.loss)
             (at_rows,) = torch.autograd.grad(gaps.sum(), value)
             all_gaps.append(gaps.detach())
-            gradients.append(sum_by_slot(at_rows, part.clean.batch, len(mean))[:, 1:].flatten(1))
+            by_slot = sum_by_slot(at_rows, part.clean.batch, len(mean))[:, 1:]
+            gradients.append(tied(self.batches.engine, target, by_slot).flatten(1))
         typical_gap = torch.cat(all_gaps).abs().mean().clamp(min=1e-6)
         return _finite(torch.cat(gradients), target) / typical_gap
 

@@ -3,7 +3,7 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,17 +20,29 @@ from optablate_lite.ablation.losses import (
     Loss,
     describe_loss,
     kl_divergence,
-    loss_signature,
     require_gradient,
+)
+from optablate_lite.ablation.manifest import (
+    as_flags,
+    describe_targets,
+    dictionaries_of,
+    scoring_choices,
+    signatures,
+    with_directions,
 )
 from optablate_lite.ablation.methods import (
     Constant,
+    Donor,
     Materials,
     Method,
     count_slots,
     counterfactual,
     mean_constants,
+    slots_of,
+    usual_constants,
 )
+from optablate_lite.ablation.metrics import Metrics, select_metrics
+from optablate_lite.ablation.positions import Positions
 from optablate_lite.ablation.result import AblationResult
 from optablate_lite.ablation.samples import TaskSamples, checked_prompts, task_flags
 from optablate_lite.ablation.scoring import (
@@ -38,17 +50,17 @@ from optablate_lite.ablation.scoring import (
     FitNote,
     Scorer,
     ablated_operations,
-    gaps_table,
+    answer_scorer,
     score,
     scoring_work,
 )
 from optablate_lite.arguments import choose, select
 from optablate_lite.data.task import Task, describe_task
-from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.models import engine_for
+from optablate_lite.engine.names import Components, Shape, select_targets
 from optablate_lite.engine.plain import AnyEngine, width
 from optablate_lite.engine.resources import Footprint, Operations
-from optablate_lite.engine.targets import Component, Target, members, select_targets
+from optablate_lite.engine.targets import Member, Target, first_layer
 from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.transformer import Engine
 from optablate_lite.engine.weights import Model
@@ -56,7 +68,7 @@ from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.runs.binding import bind
 from optablate_lite.runs.budget import Budget, resolve
 from optablate_lite.runs.folder import Contents
-from optablate_lite.runs.job import Job, job_settings, sample_predictions, within_memory
+from optablate_lite.runs.job import Job, job_settings, within_memory
 from optablate_lite.runs.runner import Runner, Work
 from optablate_lite.runs.units import Unit
 
@@ -86,10 +98,12 @@ Fits = Mapping[Target, Fit]
 def ablate(
     model: Model,
     task: Task,
-    components: Iterable[str] | None = None,
+    components: Components | None = None,
     methods: Iterable[str] | None = None,
     *,
-    constants: str = "per_position",
+    constants: str | None = None,
+    score_at: str = "last",
+    metrics: Metrics | None = None,
     loss: Loss | None = None,
     optimizer: str | None = None,
     budget: str | Budget = "auto",
@@ -102,11 +116,17 @@ def ablate(
 
     Args:
         model: A TransformerLens model in fp32. It is left as it was.
-        task: From `ioi`, `greater_than` or `Task.from_prompts`.
-        components: Heads such as "a9.h9", MLPs such as "m0", hook points such as "blocks.3.hook_resid_pre",
-            and sets of these such as "a9.h6+a9.h9". By default, every head and MLP.
+        task: From `ioi`, `greater_than`, `Task.from_prompts` or `Task.from_file`.
+        components: Heads such as "a9.h9", MLPs such as "m0", neurons such as "m5.n123", a `Direction`,
+            `Features`, or hook points such as "blocks.3.hook_resid_pre". "a9.h9@last" chooses positions, and
+            "a9.h6+a9.h9" is a set. By default, every head and MLP.
         methods: Any of zero, mean, resample, cf_mean, optimal and cf. By default, all that the task allows.
-        constants: "per_position", or "shared" for one vector at every position. It applies to means too.
+        constants: "per_position", or "shared" for one vector at every position. It applies to means too. By
+            default it is "per_position", unless `score_at` is "all".
+        score_at: The loss is a mean over "last", the prompt's last token; "answer", the tokens that predict
+            its answer; or "all" of its tokens after BOS.
+        metrics: Any of accuracy, logit_diff and answer_log_prob, or functions. They are reported and never
+            fitted. By default, the first two where the prompts have answers and distractors.
         loss: `loss(full, ablated)` maps two `[prompt, vocab]` log-probabilities to one number a prompt. If it
             has an argument `prompts`, it gets those too. By default, KL(full ‖ ablated).
         optimizer: "fast" for natural-gradient steps, which for a single head or MLP follow a fast start, or
@@ -118,10 +138,13 @@ def ablate(
         progress: Show progress bars on standard error.
     """
     limits = resolve(budget, budgets.BUDGETS)
-    sweep = Sweep(model, task, limits, components, methods, constants, loss or kl_divergence, optimizer, seed)
+    loss = loss or kl_divergence
+    sweep = Sweep(
+        model, task, limits, components, methods, constants, loss, optimizer, seed, score_at, metrics
+    )
     result = sweep.job().run(out, progress, scheduler)
     sweep.warn_of_too_few_prompts(result)
-    return bind(result, model, task, sweep.engine)
+    return bind(result, model, task, sweep.engine, dictionaries_of(sweep.targets))
 
 
 class Sweep:
@@ -132,24 +155,30 @@ class Sweep:
         model: Model,
         task: Task,
         budget: AblationBudget,
-        components: Iterable[str] | None = None,
+        components: Components | None = None,
         method_names: Iterable[str] | None = None,
-        constants: str = "per_position",
+        constants: str | None = None,
         loss: Loss = kl_divergence,
         optimizer: str | None = None,
         seed: int = 0,
+        score_at: str = "last",
+        metrics: Metrics | None = None,
     ) -> None:
         prompts = checked_prompts(model, task)
         self.budget = budget
         self.loss = loss
         self.seed = operator.index(seed)
-        self.targets = select_targets(components, model.cfg.n_layers, model.cfg.n_heads)
+        self.targets = select_targets(components, Shape.of(model))
         self.methods = _select_methods(method_names, task)
         self.optimizer = budget.optimizer if optimizer is None else optimizer
         choose("optimizer", self.optimizer, BATCH_SIZES)
         self.samples = TaskSamples.choose(task, budget, seed)
+        used = self.samples.listed(task)
+        self.positions = Positions.checked(score_at, self.targets, task.encoder, used)
+        constants = usual_constants(score_at) if constants is None else constants
         self.slots = count_slots(constants, self.samples.donor.pool)
-        self.operations = Operations.of(model, prompts)
+        self.operations = Operations.of(model, prompts, self.positions.mean_scored(used))
+        chosen_metrics = select_metrics(metrics, self.samples.test)
         if "resample" in self.methods:
             for prompt in self.samples.test:
                 self.samples.donor(prompt)  # refuses a prompt that has no donor
@@ -157,21 +186,26 @@ class Sweep:
         engine = engine_for(model, self.targets, prompts)
         if "optimal" in self.methods:
             require_gradient(loss, task.train, engine)
-        # Only single heads and MLPs on the engine get a fast start.
+        # Sets and plain hooks get no fast start.
         starts_fast = "optimal" in self.methods and self.optimizer == "fast" and isinstance(engine, Engine)
-        self.fast_targets = [
-            target for target in self.targets if starts_fast and isinstance(target, Component)
-        ]
-        wanted_samples = max(budget.start_samples, (budget.start_samples_each or 0) * len(self.fast_targets))
+        self.fast_targets = [target for target in self.targets if starts_fast and isinstance(target, Member)]
+        sharing = min(len(self.fast_targets), model.cfg.n_layers * (model.cfg.n_heads + 1))
+        wanted_samples = max(budget.start_samples, (budget.start_samples_each or 0) * sharing)
         self.start_samples = min(wanted_samples, _MOST_PASSES * len(self.samples.train))
         footprint = Footprint.of(model, engine, prompts)
         if isinstance(engine, Engine):
             gathered = gathered_bytes(engine, self.fast_targets, self.slots, self.start_samples)
             footprint = replace(footprint, fixed=footprint.fixed + gathered)
         self.engine = within_memory(engine, footprint, budget)
+        self.scorer = answer_scorer(self.engine, self.samples.test, loss, self.positions, chosen_metrics)
 
-        choices = {"methods": self.methods, "constants": constants, "optimizer": self.optimizer}
-        described_loss = describe_loss(loss, task.train, engine)
+        choices: dict[str, Any] = {
+            "methods": self.methods,
+            "constants": constants,
+            "optimizer": self.optimizer,
+        }
+        choices |= scoring_choices(self.scorer, metrics)
+        options = describe_targets(engine, self.targets, self.positions, used) | choices
         self.settings = job_settings(
             AblationResult,
             model,
@@ -180,11 +214,11 @@ class Sweep:
             budget,
             seed,
             command=f"ablate {task_flags(task)}",
-            flags={"components": None if components is None else self.targets, **choices},
+            flags={"components": None if components is None else self.targets, **as_flags(choices)},
             data=describe_task(task),
-            options=_describe_targets(engine, self.targets) | choices | {"loss": described_loss},
+            options=options | {"loss": describe_loss(loss, task.train, engine)},
             samples=self.samples.counts(),
-            signatures=loss_signatures(loss, self.samples, engine, prompts),
+            signatures=signatures(self.scorer, self.targets, self.samples, prompts),
         )
 
     def job(self) -> Job[AblationResult]:
@@ -193,15 +227,16 @@ class Sweep:
 
     def work(self, runner: Runner) -> Contents:
         """Take the means, fit the optimal constants, and score every method on the test prompts."""
-        means = self.means(runner, "prompts", self.samples.donor.pool)
+        means = self.means(runner, "prompts")
         fits = self.fit(runner, means, self.optimizer) if "optimal" in self.methods else {}
         return self.score(runner, means, fits)
 
-    def means(self, runner: Runner, name: str, prompts: Sequence[Tokens]) -> Means:
-        """Run the unit that takes every target's mean over these prompts."""
+    def means(self, runner: Runner, name: str, donor: Donor | None = None) -> Means:
+        """Run the unit that takes every target's mean over the training prompts, or over their donors."""
 
         def unit(checkpoint: Checkpoint) -> dict[str, Tensor]:
-            found = mean_constants(self.engine, self.targets, prompts, self.slots)
+            batches = self.positions.packed(self.engine, self.samples.for_means, donor)
+            found = mean_constants(self.engine, self.targets, batches, self.slots)
             return {str(target): mean for target, mean in found.items()}
 
         found = runner.single("means", name, dict[str, Tensor], unit)
@@ -209,7 +244,7 @@ class Sweep:
 
     def fit(self, runner: Runner, means: Means, optimizer: str) -> Fits:
         """Run the stages that fit each target's best constant."""
-        validation = Scorer(self.engine, self.samples.validation, self.loss)
+        validation = Scorer(self.engine, self.samples.validation, self.loss, self.positions)
         units: dict[Target, Unit[Fit]] = {}
         if optimizer == "fast" and self.fast_targets:
             units = self._units_from_fast_start(runner, means, validation)
@@ -221,34 +256,28 @@ class Sweep:
         else:
             batches = self._batches(self.engine, optimizer, first=0, apart=True)
             fit = ConstantFitter(batches, validation, self.budget.stepwise_schedule()).stepwise
-        in_order = {
-            target: units.get(target) or partial(fit, target, means[target]) for target in self.targets
-        }
-        return runner.stage(_FIT_STAGES[optimizer], Fit, in_order)
+        by_layer = sorted(self.targets, key=first_layer)
+        units = {target: units.get(target) or partial(fit, target, means[target]) for target in by_layer}
+        fits = runner.stage(_FIT_STAGES[optimizer], Fit, units)
+        return {target: fits[target] for target in self.targets}
 
     def score(self, runner: Runner, means: Means, fits: Fits) -> Contents:
         """Ask each method for its replacement, and run the stage that scores them on the test prompts."""
         samples = self.samples
         cf_means: Means = {}
         if "cf_mean" in self.methods:
-            cf_means = self.means(runner, "counterfactuals", list(map(counterfactual, samples.for_means)))
+            cf_means = self.means(runner, "counterfactuals", counterfactual)
         optima = {target: fit.constant for target, fit in fits.items()}
-        materials = Materials(self.engine, samples.donor.pool, means, cf_means, optima, samples.donor)
+        materials = Materials(
+            self.engine, samples.for_means, self.positions, means, cf_means, optima, samples.donor
+        )
         replacements = {
             Ablation(target, method): METHODS[method](materials, target)
             for target in self.targets
             for method in self.methods
         }
-        losses = score(runner, Scorer(self.engine, samples.test, self.loss), replacements)
-        constants = {
-            ablation.key: replacement.contiguous().cpu().numpy()
-            for ablation, replacement in replacements.items()
-            if isinstance(replacement, Tensor)
-        }
-        gaps = gaps_table(losses, self.notes(fits, self.optimizer, "optimal"))
-        return Contents(
-            {"gaps": gaps, "curves": _curves_table(fits)}, {"constants": constants, "losses": losses}
-        )
+        contents = score(runner, self.scorer, replacements, self.notes(fits, self.optimizer, "optimal"))
+        return with_directions(contents.with_tables(curves=_curves_table(fits)), self.targets)
 
     def notes(self, fits: Fits, optimizer: str, method: str) -> dict[str, FitNote]:
         """Say what came of each fit, for the rows of this `method`."""
@@ -272,7 +301,8 @@ class Sweep:
         starved = [
             str(target)
             for target in self.targets
-            if str(target) in unfitted and prompts < (self.slots - 1) * width(self.engine, target)
+            if str(target) in unfitted
+            and prompts < (slots_of(target, self.slots) - 1) * width(self.engine, target)
         ]
         if starved:
             warnings.warn(
@@ -290,12 +320,14 @@ class Sweep:
         budget = self.budget
         assert isinstance(engine, Engine)
         own_means = {component: means[component] for component in self.fast_targets}
-        start = FastStart(engine, own_means, self.samples.train, self.start_samples, self.seed)
+        start = FastStart(
+            engine, own_means, self.samples.train, self.start_samples, self.seed, self.slots, self.positions
+        )
         gathering = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
         gathered = list(runner.stage("start", Gathered, gathering).values())
         exact_batches = self._batches(engine, "fast", first=self.start_samples)
 
-        def fit(component: Component, checkpoint: Checkpoint) -> Fit:
+        def fit(component: Member, checkpoint: Checkpoint) -> Fit:
             expansion = expansion_of(component, gathered)
             batches = exact_batches
             schedule = budget.fast
@@ -310,7 +342,8 @@ class Sweep:
         return {component: partial(fit, component) for component in self.fast_targets}
 
     def _batches(self, engine: AnyEngine, optimizer: str, first: int, apart: bool = False) -> TrainingBatches:
-        return TrainingBatches(engine, self.samples.train, BATCH_SIZES[optimizer], first, self.seed, apart)
+        size = BATCH_SIZES[optimizer]
+        return TrainingBatches(engine, self.samples.train, size, first, self.seed, self.positions, apart)
 
     def _forecast(self) -> dict[str, Work]:
         samples = self.samples
@@ -338,16 +371,6 @@ class Sweep:
         return forecast
 
 
-def loss_signatures(
-    loss: Loss, samples: TaskSamples, engine: AnyEngine, checked: Sequence[Tokens]
-) -> dict[str, list[float]]:
-    """Record what a user's own loss gives, so that a folder is not reused after that loss has changed."""
-    if loss is kl_divergence:
-        return {}
-    prompts = [*samples.test, *samples.validation]
-    return {"loss": loss_signature(loss, prompts, sample_predictions(engine, checked))}
-
-
 def _select_methods(names: Iterable[str] | None, task: Task) -> list[str]:
     """The named methods in the table's order or, by default, all of the paper's that the task allows."""
     examples = {"cf_mean": task.train[0], "cf": task.test[0]}
@@ -359,17 +382,6 @@ def _select_methods(names: Iterable[str] | None, task: Task) -> list[str]:
         if method in lacking:
             raise ValueError(f"The method {method!r} needs a counterfactual for every prompt.")
     return chosen
-
-
-def _describe_targets(engine: AnyEngine, targets: Sequence[Target]) -> dict[str, Any]:
-    """For the manifest: what it takes to turn the run's constants into hooks."""
-    described: dict[str, Any] = {"components": list(map(str, targets))}
-    if any(len(members(target)) > 1 for target in targets):
-        every_member = [member for target in targets for member in members(target)]
-        described["widths"] = {str(member): width(engine, member) for member in every_member}
-    if not isinstance(engine, Engine):
-        described["plain_hooks"] = True
-    return described
 
 
 def _curves_table(fits: Fits) -> pd.DataFrame:

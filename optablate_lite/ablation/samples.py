@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from optablate_lite.ablation.methods import RandomDonor
-from optablate_lite.data.task import Prompt, Task, first_prompts, mean_prompts, without_strays
+from optablate_lite.data.task import Prompt, Task, first_prompts, listed_prompts, mean_prompts, without_strays
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.models import require_usable
 from optablate_lite.engine.weights import Model
@@ -53,6 +53,12 @@ class TaskSamples:
             donor=RandomDonor([prompt.tokens for prompt in for_means], operator.index(seed)),
             strays=len(task.train) + len(task.validation) - len(usual.train) - len(usual.validation),
         )
+
+    def listed(self, task: Task) -> list[Prompt]:
+        """The prompts to check before the work starts: all that it uses, or a built-in task's first ones."""
+        if task.name != "prompts":
+            return listed_prompts(task)
+        return [*self.train, *self.for_means, *self.validation, *self.test]
 
     def counts(self) -> dict[str, int]:
         """Count them for a manifest."""

@@ -7,7 +7,7 @@ space are here too.
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from optablate_lite.data.text import quote, require_short_text
@@ -19,6 +19,7 @@ CHUNK = 50_000  # characters
 MARGIN = 1_000  # characters on each side of a chunk
 
 Span = tuple[int, int]  # where some characters start and stop in a text
+Chat = Sequence[Mapping[str, str]]  # messages, each with its "role" and "content"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class AnsweredPrompt:
     spans: tuple[Span, ...]  # the characters of each of those tokens; BOS has none
     answer: int  # the answer's first token
     answer_span: Span
+    answer_tokens: Tokens  # all of the answer's
 
 
 class Encoder:
@@ -79,7 +81,44 @@ class Encoder:
         before = self._after_one_bos(tokens[:first], f"{where}: the prompt, up to the answer's first token,")
         after_bos = len(before) - 1
         spans_before = ((0, 0), *spans[first - after_bos : first])
-        return AnsweredPrompt(before, spans_before, tokens[first], spans[first])
+        return AnsweredPrompt(before, spans_before, tokens[first], spans[first], tokens[first:])
+
+    def as_text(self, prompt: str | Chat, where: str = "The prompt") -> str:
+        """Return a prompt's text. Chat messages go through the model's template, up to its turn to speak."""
+        if not isinstance(prompt, list | tuple):
+            require_short_text(prompt, where)  # type: ignore[arg-type]
+            return str(prompt)
+        for message in prompt or [None]:
+            if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
+                raise ValueError(f"{where}: a chat is a list of messages, each with a 'role' and 'content'.")
+            require_short_text(message["content"], where)
+        if not self.tokenizer.chat_template:
+            raise ValueError(f"{where} is a chat, and this model has no chat template. Give it as text.")
+        goes_on = prompt[-1]["role"] == "assistant"
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    list(prompt),
+                    tokenize=False,
+                    add_generation_prompt=not goes_on,
+                    continue_final_message=goes_on,
+                )
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(
+                f"{where}: the model's chat template refuses these messages ({error})."
+            ) from error
+
+    def positions_of(self, text: str, span: Span) -> list[int]:
+        """Return the positions, where BOS is 0, of the prompt's tokens that hold any of these characters."""
+        tokens, spans = self._encode_with_spans(text)
+        written_bos = len(list(itertools.takewhile(lambda token: token == self.bos, tokens)))
+        start, stop = span
+        return [
+            position
+            for position, (first, end) in enumerate(spans[written_bos:], 1)
+            if first < stop and start < end
+        ]
 
     def stream(self, text: str) -> Iterator[int]:
         """Yield the tokens of a text of any length, tokenising one chunk at a time.
@@ -198,6 +237,19 @@ def _ends_in_opening_quote(prompt: str) -> bool:
         return False
     without_apostrophes = re.sub(r"(?<=\w)'(?=\w)", "", prompt)
     return without_apostrophes.count(mark) % 2 == 1
+
+
+def find_words(prompt: str, words: str) -> list[Span]:
+    """Return each place where `words` stand in `prompt` as whole words, by preference in their own case."""
+    # An accented letter may be one character (NFC), or a letter and then its accent (NFD).
+    spellings = "|".join(re.escape(unicodedata.normalize(form, words.strip())) for form in ("NFC", "NFD"))
+    pattern = f"(?=({spellings}))"  # a lookahead, so that places may overlap
+    for flags in (re.NOFLAG, re.IGNORECASE):
+        spans = [match.span(1) for match in re.finditer(pattern, prompt, flags)]
+        whole = [span for span in spans if is_whole_words(prompt, *span)]
+        if whole:
+            return whole
+    return []
 
 
 def is_whole_words(text: str, start: int, stop: int) -> bool:

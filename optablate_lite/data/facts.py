@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import random
-import re
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from optablate_lite.data.encoder import Encoder, Span, is_whole_words
+from optablate_lite.data.encoder import Encoder, Span, find_words
 from optablate_lite.data.records import read_records
 from optablate_lite.data.tables import Columns
 from optablate_lite.data.task import VALIDATION_SHARE, stable_hash
@@ -102,7 +101,7 @@ def _fill_in_subject(prompt: str, subject: str) -> str:
     if prompt.count("{}") != 1:
         return prompt
     spelled = subject.strip()
-    if any(prompt[start:stop] == spelled for start, stop in subject_spans(prompt, subject)):
+    if any(prompt[start:stop] == spelled for start, stop in find_words(prompt, subject)):
         return prompt
     return prompt.replace("{}", spelled)
 
@@ -119,7 +118,7 @@ def public_facts(data_dir: Path | None) -> list[FactRow]:
             collection = [(fact.prompt, fact.subject, fact.answer) for fact in local]
         for prompt, subject, answer in sorted(collection):
             gives_answer_away = answer.casefold() in prompt.casefold()
-            if not gives_answer_away and len(subject_spans(prompt, subject)) == 1:
+            if not gives_answer_away and len(find_words(prompt, subject)) == 1:
                 kept.setdefault((subject, answer), FactRow(name, prompt, subject, answer))
     return list(kept.values())
 
@@ -141,22 +140,9 @@ def _parse_relations(content: bytes) -> Iterator[tuple[str, str, str]]:
                 yield prompt, fact["subject"], fact["object"]
 
 
-def subject_spans(prompt: str, subject: str) -> list[Span]:
-    """Return each place where `subject` stands in `prompt` as whole words, by preference in its own case."""
-    # An accented letter may be one character (NFC), or a letter and then its accent (NFD).
-    spellings = "|".join(re.escape(unicodedata.normalize(form, subject.strip())) for form in ("NFC", "NFD"))
-    pattern = f"(?=({spellings}))"  # a lookahead, so that places may overlap
-    for flags in (re.NOFLAG, re.IGNORECASE):
-        spans = [match.span(1) for match in re.finditer(pattern, prompt, flags)]
-        whole = [span for span in spans if is_whole_words(prompt, *span)]
-        if whole:
-            return whole
-    return []
-
-
 def find_subject(where: str, prompt: str, subject: str) -> Span:
     """Return the one place where `subject` stands in `prompt`, or refuse the fact."""
-    spans = subject_spans(prompt, subject)
+    spans = find_words(prompt, subject)
     if not spans:
         raise ValueError(f"{where}: the subject {quote(subject)} is not among the words of {quote(prompt)}.")
     if len(spans) > 1:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from optablate_lite.arguments import choose
 from optablate_lite.data.greater_than import greater_than
 from optablate_lite.data.ioi import ioi
 from optablate_lite.data.records import read_records
+from optablate_lite.data.tables import JsonObject
 from optablate_lite.data.task import PromptRecord, Task, task_from_records
 from optablate_lite.data.text import require_short_text
 from optablate_lite.engine.models import load_model
@@ -50,11 +52,21 @@ def load_inputs(
 
 
 def read_prompts(path: str | Path) -> list[PromptRecord]:
-    """Return a file's prompts, each with its counterfactual if it has one."""
+    """Return a file's prompts with what goes with each. Any column may serve as a span."""
     prompts = []
-    for record in read_records(path, ["prompt"], ["counterfactual"]):
-        for column, text in record.fields.items():
-            require_short_text(text, f"{record.where}: the {column}")
-        counterfactual = record.fields.get("counterfactual")
-        prompts.append(PromptRecord(record.where, record.fields["prompt"], counterfactual))
+    optional = ["counterfactual", "answer", "distractor"]
+    chats = ["prompt", "counterfactual"]
+    for record in read_records(path, ["prompt"], optional, may_be_lists=chats, every_column=True):
+        fields: dict[str, Any] = {}
+        for column, value in record.fields.items():
+            if isinstance(value, list):
+                value = [dict(each.items()) if isinstance(each, JsonObject) else each for each in value]
+            else:
+                require_short_text(value, f"{record.where}: the {column}")
+            fields[column] = value
+        spans = {name: text for name, text in (record.texts or {}).items() if name not in chats}
+        counterfactual, answer, distractor = map(fields.get, optional)
+        prompts.append(
+            PromptRecord(record.where, fields["prompt"], counterfactual, answer, distractor, spans)
+        )
     return prompts

@@ -2,10 +2,11 @@
 
 import json
 import random
-from functools import partial
+import re
+from functools import cache, partial
 from importlib.resources import files
 
-from optablate_lite.data.encoder import Encoder
+from optablate_lite.data.encoder import Encoder, Span
 from optablate_lite.data.generated import Candidate, generated_task
 from optablate_lite.data.task import Prompt, Task
 from optablate_lite.engine.weights import Model
@@ -18,7 +19,8 @@ def ioi(model: Model, seed: int = 0) -> Task:
     """Make the IOI task: two people are named, one is named again, and the other is the natural next token.
 
     Every 30 consecutive prompts hold each of 15 templates in both name orders. A counterfactual keeps the
-    template, place and object, and has three new names.
+    template, place and object, and has three new names. The spans `io`, `s1` and `s2` are the
+    indirect object, and the subject's first and second mention.
     """
     encoder = Encoder(model)
     encoded = {name: encoder(f" {name}")[1:] for name in WORDS["names"]}
@@ -40,6 +42,21 @@ def _draw(encoder: Encoder, name_tokens: dict[str, int], index: int, rng: random
     counterfactual = template.format(first=new_names[0], second=new_names[1], subject=new_names[2], **scene)
 
     def make_prompt() -> Prompt:
-        return Prompt(text, encoder(text), encoder(counterfactual), name_tokens[answer], name_tokens[subject])
+        subjects = _places(text, subject)
+        spans = {"io": _places(text, answer)[0], "s1": subjects[0], "s2": subjects[-1]}
+        tokens = encoder(text)
+        return Prompt(
+            text, tokens, encoder(counterfactual), name_tokens[answer], name_tokens[subject], spans=spans
+        )
 
     return Candidate(text, make_prompt)
+
+
+def _places(text: str, name: str) -> list[Span]:
+    """Return the characters of each mention of a name."""
+    return [mention.span() for mention in _as_word(name).finditer(text)]
+
+
+@cache
+def _as_word(name: str) -> re.Pattern[str]:
+    return re.compile(rf"\b{name}\b")

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from optablate_lite.data.tables import (
     HEADER_CHARACTERS,
@@ -16,6 +17,7 @@ from optablate_lite.data.tables import (
     JsonObject,
     NamedValues,
     RawRecords,
+    other_texts,
     table_records,
     tidy_name,
 )
@@ -31,21 +33,31 @@ class Record:
     """One record: `where` names it in messages, and `fields` holds the wanted columns that are not blank."""
 
     where: str
-    fields: dict[str, str]
+    fields: dict[str, Any]  # text, or a list of chat messages where the reader allows one
+    texts: dict[str, str] | None = None  # of every column, where the reader asks for them
 
 
-def read_records(path: str | Path, required: Sequence[str], optional: Sequence[str] = ()) -> list[Record]:
+def read_records(
+    path: str | Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    may_be_lists: Sequence[str] = (),
+    every_column: bool = False,
+) -> list[Record]:
     """Return a file's records under these lower-case column names, or refuse it by file, row and cause."""
     path = Path(path)
-    columns = Columns(required, optional)
+    columns = Columns(required, optional, may_be_lists)
     records = []
     for where, named_values in _raw_records(path, columns):
-        records.append(Record(where, columns.read(where, named_values)))
+        named_values = list(named_values)
+        texts = other_texts(named_values) if every_column else None
+        records.append(Record(where, columns.read(where, named_values), texts))
         _require_few_records(path.name, len(records))
     if not records:
         raise ValueError(f"{path.name}: the file has no rows of data.")
     for record in records:
-        if _NO_BREAK_SPACE in "".join(record.fields.values()):
+        if _NO_BREAK_SPACE in "".join(map(str, record.fields.values())):
             effect = "A model reads it as other tokens than a space."
             warnings.warn(f"{record.where}: a no-break space, which is kept. {effect}", stacklevel=2)
             break

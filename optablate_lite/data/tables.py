@@ -6,6 +6,7 @@ title above its header and any common separator.
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ HEADER_CHARACTERS = 100_000  # and in so much of each
 
 # What EAP-IG, auto-circuit, ROME and CounterFact call our columns. A dot leads into a nested object.
 OTHER_NAMES = {
-    "prompt": ("clean", "requested_rewrite.prompt"),
+    "prompt": ("clean", "requested_rewrite.prompt", "messages"),
     "counterfactual": ("corrupted", "corrupt"),
     "subject": ("requested_rewrite.subject",),
     "answer": (
@@ -31,7 +32,7 @@ OTHER_NAMES = {
 }
 _NESTED = ("requested_rewrite", "requested_rewrite.target_true", "target_true")
 # A class or a year is often a whole number in JSON, which has only one spelling as text.
-_MAY_BE_NUMBERS = ("label", "answer")
+_MAY_BE_NUMBERS = ("label", "answer", "distractor")
 
 # One record's names and values, in which a name may repeat.
 NamedValues = Iterable[tuple[Any, object]]
@@ -56,6 +57,7 @@ class Columns:
 
     required: Sequence[str]
     optional: Sequence[str] = ()
+    may_be_lists: Sequence[str] = ()  # in JSON, of chat messages
 
     def among(self, names: Collection[str]) -> dict[str, str]:
         """Return the name that each wanted column has among `names`. Our own comes before any other."""
@@ -66,14 +68,17 @@ class Columns:
                 found[column] = present[0]
         return found
 
-    def read(self, where: str, named_values: NamedValues) -> dict[str, str]:
+    def read(self, where: str, named_values: NamedValues) -> dict[str, Any]:
         """Return a record's text in each wanted column that is not blank, or refuse the record."""
         values: dict[str, list[object]] = {}
         for name, value in _flatten(named_values):
             values.setdefault(name, []).append(value)
         names = self.among(values)
-        fields = {}
+        fields: dict[str, Any] = {}
         for column, name in names.items():
+            if column in self.may_be_lists and len(values[name]) == 1 and isinstance(values[name][0], list):
+                fields[column] = values[name][0]
+                continue
             text = _only_text(f"{where}: '{name}'", column, values[name])
             if text.strip():
                 fields[column] = text
@@ -83,6 +88,13 @@ class Columns:
             if column not in fields:
                 raise ValueError(f"{where}: '{names[column]}' is empty.")
         return fields
+
+
+def other_texts(named_values: NamedValues) -> dict[str, str]:
+    """Return a record's text in each column whose name it has only once."""
+    flattened = list(_flatten(named_values))
+    counts = Counter(name for name, _ in flattened)
+    return {name: str(value) for name, value in flattened if counts[name] == 1 and type(value) in (str, int)}
 
 
 def tidy_name(heading: str) -> str:

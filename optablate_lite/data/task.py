@@ -8,16 +8,17 @@ import hashlib
 import operator
 import random
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from optablate_lite.data.encoder import Encoder
-from optablate_lite.data.text import quote
+from optablate_lite.data.encoder import Chat, Encoder, Span
+from optablate_lite.data.text import quote, require_short_text
 from optablate_lite.engine.batch import Tokens
 from optablate_lite.engine.weights import Model
 
@@ -40,15 +41,18 @@ class PromptRecord(NamedTuple):
     """A prompt as the user gave it, before it is tokenised."""
 
     where: str  # its place in a file or a list, for messages
-    text: str
-    counterfactual: str | None
+    text: str | Chat
+    counterfactual: str | Chat | None
+    answer: str | None = None
+    distractor: str | None = None
+    spans: Mapping[str, str] = {}  # by name, text that may be found in the prompt
 
 
 @dataclass(frozen=True)
 class Prompt:
     """A prompt's text and tokens, and its counterfactual's tokens.
 
-    IOI also gives the right next token (`answer`) and the wrong one (`distractor`).
+    `answer` is the right next token, `answer_tokens` the whole answer, and `distractor` a wrong next token.
     """
 
     text: str
@@ -56,6 +60,14 @@ class Prompt:
     counterfactual: Tokens | None = None
     answer: int | None = None
     distractor: int | None = None
+    answer_tokens: Tokens = ()
+    # Named parts of the text, as words to find in it or as its characters. They are looked up when asked for.
+    spans: Mapping[str, str | Span] = field(default_factory=dict, compare=False, repr=False)
+    where: str = field(default="", compare=False, repr=False)  # its place in a file or a list, for messages
+
+    def __post_init__(self) -> None:
+        if self.answer is not None and not self.answer_tokens:
+            object.__setattr__(self, "answer_tokens", (self.answer,))
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,7 @@ class Task:
     """A subtask's prompts. Make one with `ioi`, `greater_than` or `Task.from_prompts`.
 
     `train`, `validation` and `test` are sequences of prompts. Each has its `text`, its `tokens` and its
-    `counterfactual`'s, and in IOI the tokens `answer` and `distractor`.
+    `counterfactual`'s and, if they were given, the first tokens `answer` and `distractor`.
     """
 
     name: str
@@ -75,37 +87,66 @@ class Task:
     # The user chose the test prompts, so no budget trims them, and means are over all the others.
     given_test: bool = field(default=False, repr=False)
 
-    def tokenize(self, text: str) -> Int[Tensor, "1 pos"]:
+    def tokenize(self, text: str | Chat) -> Int[Tensor, "1 pos"]:
         """Return one prompt's tokens, after exactly one BOS, as constants and hooks expect them."""
-        return torch.tensor([self.encoder(text)], device=self.encoder.device)
+        return torch.tensor([self.encoder(self.encoder.as_text(text))], device=self.encoder.device)
 
     @classmethod
     def from_prompts(
         cls,
         model: Model,
-        prompts: Iterable[str],
-        counterfactuals: Iterable[str] | None = None,
+        prompts: Iterable[str | Chat],
+        counterfactuals: Iterable[str | Chat] | None = None,
         *,
-        test_prompts: Iterable[str] | None = None,
-        test_counterfactuals: Iterable[str] | None = None,
+        answers: Iterable[str] | None = None,
+        distractors: Iterable[str] | None = None,
+        spans: Mapping[str, Iterable[str]] | None = None,
+        test_prompts: Iterable[str | Chat] | None = None,
+        test_counterfactuals: Iterable[str | Chat] | None = None,
+        test_answers: Iterable[str] | None = None,
+        test_distractors: Iterable[str] | None = None,
+        test_spans: Mapping[str, Iterable[str]] | None = None,
         seed: int = 0,
     ) -> "Task":
-        """Make a task of your own prompts.
+        """Make a task of your own prompts. Each is text, or a list of chat messages.
 
-        Without `test_prompts`, a quarter are held out, with repeats kept on one side.
+        Args:
+            counterfactuals: For each prompt, another of as many tokens.
+            answers: For each, the text that should follow it. Metrics and `score_at="answer"` need them.
+            distractors: For each, a wrong answer, for the logit difference.
+            spans: By name, some words of each prompt. `"m0@subject"` ablates at those of `spans["subject"]`.
+            test_prompts: Without them, a quarter are held out, with repeats kept on one side.
         """
+        of_test = {
+            "counterfactuals": test_counterfactuals,
+            "answers": test_answers,
+            "distractors": test_distractors,
+        }
         test_records = None
         if test_prompts is not None:
-            test_records = _prompt_records("test_prompts", test_prompts, test_counterfactuals)
-        elif test_counterfactuals is not None:
-            raise ValueError("test_counterfactuals need test_prompts.")
-        records = _prompt_records("prompts", prompts, counterfactuals)
+            test_records = _prompt_records("test_prompts", test_prompts, of_test, test_spans)
+        else:
+            for column, given in (of_test | {"spans": test_spans}).items():
+                if given is not None:
+                    raise ValueError(f"test_{column} need test_prompts.")
+        columns = {"counterfactuals": counterfactuals, "answers": answers, "distractors": distractors}
+        records = _prompt_records("prompts", prompts, columns, spans)
         return task_from_records(model, "prompts", records, test_records, seed)
 
+    @classmethod
+    def from_file(
+        cls, model: Model, path: str | Path, test: str | Path | None = None, *, seed: int = 0
+    ) -> "Task":
+        """Make a task of a file of prompts, as `--prompts` does. `test` is a file of test prompts."""
+        from optablate_lite.data.inputs import read_prompts  # which imports this module
 
-def task_to_score(model: Model, prompts: Iterable[str]) -> Task:
+        test_records = None if test is None else read_prompts(test)
+        return task_from_records(model, Path(path).name, read_prompts(path), test_records, seed)
+
+
+def task_to_score(model: Model, prompts: Iterable[str | Chat]) -> Task:
     """Return a task whose prompts are all for testing, for constants that were fitted elsewhere."""
-    test_records = _prompt_records("prompts", prompts, None)
+    test_records = _prompt_records("prompts", prompts, {}, None)
     # Between this function and the user's call are `score_constants` and its decorator.
     return task_from_records(model, "prompts", [], test_records, seed=0, stacklevel=5)
 
@@ -128,7 +169,9 @@ def task_from_records(
     seed = operator.index(seed)
     prompts = _encode_prompts(encoder, records)
     # Ordering by a hash of the tokens shuffles the prompts, keeps repeats together and ignores their order.
-    prompts.sort(key=lambda prompt: (stable_hash(seed, prompt.tokens), prompt.counterfactual or ()))
+    prompts.sort(
+        key=lambda prompt: (stable_hash(seed, prompt.tokens), prompt.counterfactual or (), _notes(prompt))
+    )
     distinct = {prompt.tokens for prompt in prompts}
 
     if test_records is None:
@@ -152,7 +195,11 @@ def task_from_records(
     if test_records is None:
         random.Random(seed).shuffle(test)
 
-    ending_in_space = [where for where, text, _ in (*records, *(test_records or ())) if text.endswith(" ")]
+    ending_in_space = [
+        record.where
+        for record in (*records, *(test_records or ()))
+        if isinstance(record.text, str) and record.text.endswith(" ") and record.answer is None
+    ]
     if ending_in_space:
         warnings.warn(
             f"{len(ending_in_space)} prompt(s) end in a space (first: {ending_in_space[0]}). They are kept "
@@ -163,47 +210,97 @@ def task_from_records(
 
 
 def _prompt_records(
-    name: str, prompts: Iterable[str], counterfactuals: Iterable[str] | None
+    name: str, prompts: Iterable[Any], columns: Mapping[str, Any], spans: Mapping[str, Iterable[str]] | None
 ) -> list[PromptRecord]:
-    """Pair a list of prompts with their counterfactuals. `name` is the argument that held the prompts."""
-    if isinstance(prompts, str) or isinstance(counterfactuals, str):
-        raise ValueError(f"Give {name} and their counterfactuals as lists of strings, not as one string.")
+    """Join a list of prompts to the lists that go with it. `name` is the argument that held the prompts."""
+    if any(isinstance(given, str) for given in (prompts, *columns.values(), *(spans or {}).values())):
+        raise ValueError(f"Give {name} and what goes with them as lists of strings, not as one string.")
     texts = list(prompts)
-    others: Sequence[str | None] = [None] * len(texts) if counterfactuals is None else list(counterfactuals)
     if not texts:
         raise ValueError(
             f"There are no {name}. Give at least {MIN_PROMPTS} to split, or one and a test prompt."
         )
-    if len(others) != len(texts):
-        raise ValueError(f"There are {len(texts)} {name} but {len(others)} counterfactuals.")
-    return [
-        PromptRecord(f"{name}, row {number}", text, counterfactual)
-        for number, (text, counterfactual) in enumerate(zip(texts, others, strict=True), 1)
-    ]
+
+    def one_each(what: str, given: Iterable[Any] | None) -> list[Any]:
+        values = [None] * len(texts) if given is None else list(given)
+        if len(values) != len(texts):
+            raise ValueError(f"There are {len(texts)} {name} but {len(values)} {what}.")
+        return values
+
+    others = [one_each(what, columns.get(what)) for what in ("counterfactuals", "answers", "distractors")]
+    by_span = {
+        str(span).strip().lower(): one_each(f"spans of {span}", words)
+        for span, words in (spans or {}).items()
+    }
+    records = []
+    for index, (text, counterfactual, answer, distractor) in enumerate(zip(texts, *others, strict=True)):
+        own_spans = {span: words[index] for span, words in by_span.items() if isinstance(words[index], str)}
+        where = f"{name}, row {index + 1}"
+        records.append(PromptRecord(where, text, counterfactual, answer, distractor, own_spans))
+    return records
 
 
 def _encode_prompts(encoder: Encoder, records: Sequence[PromptRecord]) -> list[Prompt]:
-    """Tokenise prompts, of which all or none have a counterfactual of their own length."""
-    have_counterfactuals = any(record.counterfactual is not None for record in records)
-    prompts = []
-    for where, text, counterfactual_text in records:
-        tokens = encoder(text, f"{where}: the prompt")
-        if not have_counterfactuals:
-            prompts.append(Prompt(text, tokens))
-            continue
-        if counterfactual_text is None:
+    """Tokenise prompts, of which all or none have a counterfactual, an answer, and a distractor."""
+    for column in ("counterfactual", "answer", "distractor"):
+        lacking = [record.where for record in records if getattr(record, column) is None]
+        if 0 < len(lacking) < len(records):
             raise ValueError(
-                f"{where}: the counterfactual is missing. Give one for every prompt, or for none."
+                f"{lacking[0]}: the {column} is missing. Give one for every prompt, or for none."
             )
-        counterfactual = encoder(counterfactual_text, f"{where}: the counterfactual")
+    return [_encode_prompt(encoder, record) for record in records]
+
+
+def _encode_prompt(encoder: Encoder, record: PromptRecord) -> Prompt:
+    where = record.where
+    text = encoder.as_text(record.text, f"{where}: the prompt")
+    tokens, answer_tokens = _up_to_answer(encoder, text, record.answer, where, "prompt")
+
+    counterfactual = None
+    if record.counterfactual is not None:
+        other_text = encoder.as_text(record.counterfactual, f"{where}: the counterfactual")
+        counterfactual, _ = _up_to_answer(encoder, other_text, record.answer, where, "counterfactual")
         if len(counterfactual) != len(tokens):
             raise ValueError(
                 f"{where}: the prompt has {len(tokens) - 1} tokens, {quote(encoder.pieces(tokens))}, but its "
                 f"counterfactual has {len(counterfactual) - 1}, {quote(encoder.pieces(counterfactual))}. "
                 "They must be equally long."
             )
-        prompts.append(Prompt(text, tokens, counterfactual))
-    return prompts
+
+    distractor = None
+    if record.distractor is not None:
+        if record.answer is None:
+            raise ValueError(f"{where}: there is a distractor and no answer. Give an answer too.")
+        before, distractor_tokens = _up_to_answer(encoder, text, record.distractor, where, "prompt")
+        if before != tokens:
+            raise ValueError(
+                f"{where}: the prompt ends in other tokens before the distractor than before the answer, so "
+                "the two cannot be compared. End the prompt with a whole word."
+            )
+        distractor = distractor_tokens[0]
+    answer = answer_tokens[0] if answer_tokens else None
+    return Prompt(text, tokens, counterfactual, answer, distractor, answer_tokens, record.spans, where)
+
+
+def _up_to_answer(
+    encoder: Encoder, text: str, answer: str | None, where: str, what: str
+) -> tuple[Tokens, Tokens]:
+    """Return the tokens of a prompt or a counterfactual, and those of the answer as it stands after them."""
+    tokens = encoder(text, f"{where}: the {what}")
+    if answer is None:
+        return tokens, ()
+    require_short_text(answer, f"{where}: the answer")
+    if not answer.strip():
+        raise ValueError(f"{where}: the answer or the distractor is empty.")
+    # A space before the answer is the user's choice, and stands unless the prompt has one already.
+    spaced = answer.startswith(" ") and not text[-1].isspace()
+    answered = encoder.with_answer(f"{text} " if spaced else text, answer.strip(), where)
+    return answered.tokens, answered.answer_tokens
+
+
+def _notes(prompt: Prompt) -> str:
+    """What tells two copies of one prompt apart, so that their order is not that of the file."""
+    return repr((prompt.answer_tokens, prompt.distractor, sorted(prompt.spans.items())))
 
 
 def _hold_out(prompts: list[Prompt], share: float, at_least: int = 0) -> tuple[list[Prompt], list[Prompt]]:
@@ -242,9 +339,14 @@ def mean_prompts(task: Task, limit: int) -> Sequence[Prompt]:
     return task.train[:limit]
 
 
+def listed_prompts(task: Task) -> list[Prompt]:
+    """Return all the user's prompts, or a built-in task's first few of each split."""
+    return [prompt for split in _identifying_prompts(task) for prompt in split]
+
+
 def first_prompts(task: Task) -> list[Tokens]:
     """Return the tokens of all the user's prompts and counterfactuals, or of a built-in task's first few."""
-    prompts = [prompt for split in _identifying_prompts(task) for prompt in split]
+    prompts = listed_prompts(task)
     counterfactuals = [prompt.counterfactual for prompt in prompts if prompt.counterfactual]
     return [prompt.tokens for prompt in prompts] + counterfactuals
 
@@ -261,13 +363,17 @@ def describe_task(task: Task) -> dict[str, str | int]:
         source = "the user's prompts"
         tested = "test prompts given" if task.given_test else "a quarter for testing"
         sampling = f"{tested}; a fifth of the others for validation"
-    return {
+    described: dict[str, str | int] = {
         "name": task.name,
         "source": source,
         "sampling": sampling,
         "seed": task.seed,
         "sha256": digest.hexdigest(),
     }
+    answers = [(prompt.answer_tokens, prompt.distractor) for prompt in listed_prompts(task)]
+    if not _is_generated(task) and any(tokens for tokens, _ in answers):
+        described["answers"] = f"{stable_hash(answers):016x}"
+    return described
 
 
 def _is_generated(task: Task) -> bool:

@@ -1,6 +1,6 @@
 """Prompts of mixed length, packed so that nothing is computed twice and padding is never computed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -48,6 +48,7 @@ class Batch:
     real: Bool[Tensor, "prompt pos"]  # False on that padding
     first_places: Int[Tensor, " row"]  # where in the flattened grid each row first appears
     scored_positions: Int[Tensor, "prompt most_scored"]  # padded with -1
+    spans: Mapping[str, Bool[Tensor, " row"]]  # the rows of each named part of the prompts
 
     @property
     def last(self) -> Int[Tensor, " prompt"]:
@@ -95,8 +96,9 @@ class Batch:
 def pack(
     prompts: Sequence[Tokens],
     device: torch.device,
-    keys: Sequence[Tokens] | None = None,
+    keys: Sequence[Sequence[Hashable]] | None = None,
     scored: Sequence[Sequence[int]] | None = None,
+    spans: Mapping[str, Sequence[Collection[int]]] | None = None,
 ) -> Batch:
     """Pack prompts into rows.
 
@@ -104,12 +106,20 @@ def pack(
         keys: A label for each token, which is nothing to do with attention's keys. Prompts then share a row
             only while their labels agree as well.
         scored: Each prompt's positions whose predictions are wanted. By default, its last.
+        spans: By name, some positions of each prompt. A row is shared only by prompts that agree on these.
     """
+    spans = spans or {}
+    keys = keys or prompts
+    if spans:
+        keys = [
+            [(key, *(position in span[index] for span in spans.values())) for position, key in enumerate(own)]
+            for index, own in enumerate(keys)
+        ]
     width = max(map(len, prompts))
-    row_of: dict[tuple[int, int, int], int] = {}  # by the previous row, the token and the key
+    row_of: dict[tuple[int, int, Hashable], int] = {}  # by the previous row, the token and the key
     rows: list[tuple[int, int, int]] = []  # the token, the position and the first place of each
     grid = []
-    for index, (prompt, key) in enumerate(zip(prompts, keys or prompts, strict=True)):
+    for index, (prompt, key) in enumerate(zip(prompts, keys, strict=True)):
         row = -1
         path = []
         for position, token in enumerate(prompt):
@@ -125,6 +135,10 @@ def pack(
     scored_positions = [[*own, *[-1] * (most_scored - len(own))] for own in scored]
     tokens, positions, first_places = torch.tensor(rows, device=device).T.contiguous()
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+    in_spans = {
+        name: torch.tensor([position in span[place // width] for _, position, place in rows], device=device)
+        for name, span in spans.items()
+    }
     return Batch(
         tokens=tokens,
         positions=positions,
@@ -132,6 +146,7 @@ def pack(
         real=torch.arange(width, device=device) < lengths[:, None],
         first_places=first_places,
         scored_positions=torch.tensor(scored_positions, device=device),
+        spans=in_spans,
     )
 
 

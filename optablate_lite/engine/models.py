@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from optablate_lite.engine.batch import Tokens, equal_length_indices, pack, spread_by_length
+from optablate_lite.engine.directions import OwnMember
 from optablate_lite.engine.identity import fixed_prompts, predictions
-from optablate_lite.engine.plain import AnyEngine, PlainEngine, all_modules, without_dropout
-from optablate_lite.engine.targets import Target, components, members
+from optablate_lite.engine.plain import AnyEngine, PlainEngine, PlainRun, all_modules, without_dropout
+from optablate_lite.engine.targets import CleanRun, Member, Target, members
 from optablate_lite.engine.torch_internals import forward_hooks
 from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.transformer import Engine
@@ -24,11 +25,16 @@ from optablate_lite.engine.weights import Model, read_engine
 _MEDIAN_TOLERANCE = 1e-5
 _WORST_TOLERANCE = 2e-4
 _BF16_TOLERANCE = 5e-3
+_ACTIVATION_TOLERANCE = 2e-3  # of an activation's norm
 CHECKED_PROMPTS = 6
 
 
 class Unsupported(ValueError):
     """The model runs, but the engine does not compute what it does."""
+
+    def __init__(self, message: str, cause: str = "the engine does not compute what this model does") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -152,13 +158,39 @@ def plain_engine(model: Model, targets: Sequence[Target], prompts: Sequence[Toke
 def engine_for(model: Model, targets: Sequence[Target], prompts: Sequence[Tokens]) -> AnyEngine:
     """Build the engine if it can ablate all of `targets` on `prompts`, and otherwise plain hooks."""
     try:
-        if all(len(components(target)) == len(members(target)) for target in targets):
-            return checked_engine(model, prompts)
-        cause = "the engine has only heads and MLPs"
-    except Unsupported:
-        cause = "the engine does not compute what this model does"
+        return engine_for_members(
+            model, [member for target in targets for member in members(target)], prompts
+        )
+    except Unsupported as error:
+        cause = error.cause
     engine = plain_engine(model, targets, prompts)
     warnings.warn(f"Using plain hooks, which are several times slower: {cause}.", stacklevel=5)
+    return engine
+
+
+@torch.no_grad()
+def engine_for_members(model: Model, parts: Sequence[Member], prompts: Sequence[Tokens]) -> Engine:
+    """Build the engine, and refuse it unless it has the very values that the model has for these members."""
+    for part in parts:
+        if not part.on_engine:
+            cause = f"the engine does not have {part.hook}"
+            raise Unsupported(f"Only `ablate` can take {part}: {cause}.", cause)
+    engine = checked_engine(model, prompts)
+
+    # Outside compatibility mode a stream is not centred, as the engine's is. A user's vectors see that.
+    own = list({part.family: part for part in parts if isinstance(part, OwnMember)}.values())
+    if own:
+        batch = pack(spread_by_length(prompts, 2)[:1] or fixed_prompts(engine), engine.device)
+        theirs = PlainRun(PlainEngine.for_targets(model, own), batch)
+        ours = CleanRun(engine, batch)
+        for part in own:
+            expected = theirs.activation(part.hook).flatten(1)
+            error = ours.activation(part.location).flatten(1) - expected
+            if (error.norm(dim=1) > _ACTIVATION_TOLERANCE * expected.norm(dim=1)).any():
+                cause = f"the engine has other values at {part.hook}, as it does outside compatibility mode"
+                raise Unsupported(
+                    f"Only `ablate` can take {part}: {cause}. `load_model` gives that mode.", cause
+                )
     return engine
 
 

@@ -11,11 +11,11 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from optablate_lite.engine.batch import MAX_TOKENS, Batch, Tokens, batch_indices, equal_length_indices
-from optablate_lite.engine.targets import CleanRun, HookPoint, Target, Value, components, hook_point, members
+from optablate_lite.engine.targets import CleanRun, Member, Overwrite, Target, Value, members, overwritten
 from optablate_lite.engine.torch_internals import tensor_tables
 from optablate_lite.engine.transformer import Engine, LogProbs
 from optablate_lite.engine.weights import Model, context
@@ -23,14 +23,16 @@ from optablate_lite.engine.weights import Model, context
 Hook = tuple[str, Callable[..., Tensor | None]]
 Hooks = list[Hook]
 PaddedValue = Float[Tensor, "prompt pos width"]
+# Gives a member's new value, and the tokens that take it, from the activation at its hook point.
+Chooser = Callable[[Member, Tensor], tuple[PaddedValue, Bool[Tensor, "prompt pos"]]]
 
 
 @dataclass(frozen=True, eq=False)
 class PlainEngine:
-    """Runs the model itself, and can ablate the hook points that have `widths`."""
+    """Runs the model itself, and can ablate the members that have `widths`."""
 
     model: Model
-    widths: Mapping[HookPoint, int]
+    widths: Mapping[Member, int]
     d_vocab: int
     pads: bool = True  # whether prompts of unequal length may share a batch
     memory_scale: float = 1.0  # of the usual size of batches and caches
@@ -38,19 +40,17 @@ class PlainEngine:
     @classmethod
     def for_targets(cls, model: Model, targets: Sequence[Target]) -> Self:
         """Measure the targets on two short runs, and refuse any that has no value at each position."""
-        points = list(dict.fromkeys(hook_point(member) for target in targets for member in members(target)))
-        for point in points:
-            if point.name not in model.hook_dict:
-                nearest = ", ".join(difflib.get_close_matches(point.name, model.hook_dict))
+        parts = list(dict.fromkeys(member for target in targets for member in members(target)))
+        for part in parts:
+            if part.hook not in model.hook_dict:
+                nearest = ", ".join(difflib.get_close_matches(part.hook, model.hook_dict))
                 raise ValueError(
-                    f"{model.cfg.model_name} has no hook point {point.name!r}. See `model.hook_dict`. "
+                    f"{model.cfg.model_name} has no hook point {part.hook!r}. See `model.hook_dict`. "
                     f"Nearest: {nearest}."
                 )
-        logits, short = _record(model, torch.ones(2, 3, dtype=torch.long), points)
-        _, long = _record(model, torch.ones(2, 5, dtype=torch.long), points)
-        widths = {
-            point: _measure_width(point, short.get(point.name), long.get(point.name)) for point in points
-        }
+        logits, short = _record(model, torch.ones(2, 3, dtype=torch.long), parts)
+        _, long = _record(model, torch.ones(2, 5, dtype=torch.long), parts)
+        widths = {part: _measure_width(part, short.get(part.hook), long.get(part.hook)) for part in parts}
         return cls(model, widths, d_vocab=logits.shape[-1])
 
     def batches(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
@@ -86,9 +86,11 @@ class PlainRun:
 
     def value(self, target: Target) -> Value:
         """The target's unablated value."""
-        points = [hook_point(member) for member in members(target)]
-        parts = [_own_part(self._recorded[point.name], point) for point in points]
-        return torch.cat([self.batch.packed(part.reshape(*self._tokens.shape, -1)) for part in parts], dim=1)
+        return torch.cat([member.read(self.activation(member.hook)) for member in members(target)], dim=1)
+
+    def activation(self, hook: str) -> Tensor:
+        """The unablated `[row, ...]` activation at a member's hook point."""
+        return self.batch.packed(self._recorded[hook])
 
     @torch.no_grad()
     def log_probs(self) -> LogProbs:
@@ -97,14 +99,14 @@ class PlainRun:
 
     def ablated(self, target: Target, value: Value) -> LogProbs:
         """The prediction with `value` in place of the target's own."""
-        points = [hook_point(member) for member in members(target)]
-        values = self.batch.padded(value).split([self.engine.widths[point] for point in points], dim=-1)
+        parts = members(target)
+        split = self.batch.padded(value).split([self.engine.widths[part] for part in parts], dim=-1)
+        values = dict(zip(parts, split, strict=True))
 
-        def fixed(replacement: PaddedValue, own: PaddedValue) -> PaddedValue:
-            return replacement
+        def choose(member: Member, activation: Tensor) -> tuple[PaddedValue, Tensor]:
+            return values[member], self.batch.padded(member.ablated_rows(self.batch))
 
-        pairs = zip(points, values, strict=True)
-        return self._predict([replacing(point, partial(fixed, replacement)) for point, replacement in pairs])
+        return self._predict(replacing(parts, choose))
 
     @cached_property
     def _recorded(self) -> dict[str, Tensor]:
@@ -127,21 +129,22 @@ def clean_run(engine: AnyEngine, batch: Batch) -> CleanRun | PlainRun:
 def width(engine: AnyEngine, target: Target) -> int:
     """How many numbers the target's value has."""
     if isinstance(engine, Engine):
-        return sum(component.width(engine.architecture) for component in components(target))
-    return sum(engine.widths[hook_point(member)] for member in members(target))
+        return sum(member.width(engine.architecture) for member in members(target))
+    return sum(engine.widths[member] for member in members(target))
 
 
-def replacing(point: HookPoint, replacement: Callable[[PaddedValue], PaddedValue]) -> Hook:
-    """A hook that puts `replacement(the point's own values)` at every position but the first."""
+def replacing(parts: Sequence[Member], choose: Chooser) -> Hooks:
+    """Make a hook for each of the members' hook points, which overwrites them as `choose` says."""
 
-    def ablate(activation: Tensor, hook: Any) -> Tensor:
-        activation = activation.clone()
-        own = _own_part(activation, point)
-        flattened = own.detach().reshape(*own.shape[:2], -1)
-        own[:, 1:] = replacement(flattened).reshape(own.shape)[:, 1:]
-        return activation
+    def ablate(point: str, activation: Tensor, hook: Any) -> Tensor:
+        overwrites = []
+        for member in parts:
+            if member.hook == point:
+                value, ablated = choose(member, activation)
+                overwrites.append(Overwrite(member, value.flatten(0, 1), ablated.flatten()))
+        return overwritten(activation.flatten(0, 1), overwrites).reshape(activation.shape)
 
-    return point.name, ablate
+    return [(point, partial(ablate, point)) for point in dict.fromkeys(member.hook for member in parts)]
 
 
 def all_modules(model: Model) -> list[nn.Module]:
@@ -196,32 +199,27 @@ def _logits(
 
 @torch.no_grad()
 def _record(
-    model: Model, tokens: Int[Tensor, "prompt pos"], points: Sequence[HookPoint]
+    model: Model, tokens: Int[Tensor, "prompt pos"], parts: Sequence[Member]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the logits, and the activations at the hook points by name."""
+    """Return the logits, and the activations at the members' hook points by name."""
     activations: dict[str, Tensor] = {}
 
     def keep(name: str, activation: Tensor, hook: Any) -> None:
         activations[name] = activation
 
-    names = dict.fromkeys(point.name for point in points)
+    names = dict.fromkeys(part.hook for part in parts)
     return _logits(model, tokens, [(name, partial(keep, name)) for name in names]), activations
 
 
-def _own_part(activation: Tensor, point: HookPoint) -> Tensor:
-    return activation if point.index is None else activation[:, :, point.index]
-
-
-def _measure_width(point: HookPoint, short: Tensor | None, long: Tensor | None) -> int:
-    """Find a hook point's width from its activations on two prompts of 3 tokens, and on two of 5."""
+def _measure_width(member: Member, short: Tensor | None, long: Tensor | None) -> int:
+    """Find a member's width from its activations on two prompts of 3 tokens, and on two of 5."""
     if short is None or long is None:
-        raise ValueError(f"The model does not call {point.name}. Some hook points must be switched on first.")
+        raise ValueError(
+            f"The model does not call {member.hook}. Some hook points must be switched on first."
+        )
     rest = short.shape[2:]
     if not short.is_floating_point() or short.shape != (2, 3, *rest) or long.shape != (2, 5, *rest):
         raise ValueError(
-            f"Cannot ablate {point.name}: it does not hold real numbers laid out as [prompt, position, ...]."
+            f"Cannot ablate {member.hook}: it does not hold real numbers laid out as [prompt, position, ...]."
         )
-    size = rest[0] if rest else 0
-    if point.index is not None and point.index >= size:
-        raise ValueError(f"Unknown component {str(point)!r}. Its index must be below {size}.")
-    return _own_part(short, point)[0, 0].numel()
+    return member.read(short.flatten(0, 1)).shape[1]

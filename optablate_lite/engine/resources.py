@@ -125,9 +125,10 @@ class Operations:
     unembed: float  # for one token
     n_layers: int
     mean_length: float  # of the job's prompts
+    mean_scored: float = 1  # of their positions
 
     @classmethod
-    def of(cls, model: Model, prompts: Sequence[Tokens]) -> Self:
+    def of(cls, model: Model, prompts: Sequence[Tokens], mean_scored: float = 1) -> Self:
         """Count them from the model's shape."""
         cfg = model.cfg
         mlp_widths = (3 if cfg.gated_mlp else 2) * (cfg.d_mlp or 4 * cfg.d_model)
@@ -137,13 +138,14 @@ class Operations:
             unembed=2 * cfg.d_model * cfg.d_vocab,
             n_layers=cfg.n_layers,
             mean_length=sum(map(len, prompts)) / max(1, len(prompts)),
+            mean_scored=mean_scored,
         )
 
     def forward(self, tokens: float | None = None, layers: float | None = None) -> float:
         """The operations for one prediction: by default of an average prompt, through all the layers."""
         tokens = self.mean_length if tokens is None else tokens
         layers = self.n_layers if layers is None else layers
-        return tokens * self.block * layers + self.unembed
+        return tokens * self.block * layers + self.mean_scored * self.unembed
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import pandas as pd
 from optablate_lite.ablation.budgets import BUDGETS
 from optablate_lite.ablation.job import Fits, Sweep
 from optablate_lite.ablation.result import AblationResult
-from optablate_lite.ablation.scoring import Ablation, Scorer, gaps_table, score
+from optablate_lite.ablation.scoring import Ablation, score
 from optablate_lite.arguments import choose
 from optablate_lite.data.ioi import ioi
 from optablate_lite.engine.models import load_model
@@ -37,7 +37,7 @@ def table1(request: Request) -> Iterator[AblationResult]:
     """Ablate every head and MLP under all six methods."""
     budget = choose("budget", request.budget, BUDGETS)
     model = load_model(request.model or "gpt2", request.device)
-    sweep = Sweep(model, ioi(model, request.seed), budget, seed=request.seed)
+    sweep = Sweep(model, ioi(model, request.seed), budget, seed=request.seed, metrics=())
 
     def work(runner: Runner) -> Contents:
         contents = sweep.work(runner)
@@ -69,25 +69,23 @@ def optimizers(request: Request) -> Iterator[AblationResult]:
     budget = replace(budget, **COMPARISON_CHANGES.get(budget.name, {}))
     model = load_model(request.model or "gpt2", request.device)
     task = ioi(model, request.seed)
-    sweep = Sweep(model, task, budget, COMPARED, "mean,optimal", optimizer="fast", seed=request.seed)
+    sweep = Sweep(
+        model, task, budget, COMPARED, "mean,optimal", optimizer="fast", seed=request.seed, metrics=()
+    )
     yield request.run(replace(sweep.job(), work=lambda runner: _compare(sweep, runner)))
 
 
 def _compare(sweep: Sweep, runner: Runner) -> Contents:
-    means = sweep.means(runner, "prompts", sweep.samples.donor.pool)
+    means = sweep.means(runner, "prompts")
     adam_fits = sweep.fit(runner, means, "adam")
     fast_fits = sweep.fit(runner, means, "fast")
     contents = sweep.score(runner, means, fast_fits)
 
     adam_constants = {Ablation(target, "adam"): fit.constant for target, fit in adam_fits.items()}
-    adam_losses = score(runner, Scorer(sweep.engine, sweep.samples.test), adam_constants)
-    arrays = {
-        "constants": contents.arrays["constants"]
-        | {ablation.key: constant.cpu().numpy() for ablation, constant in adam_constants.items()},
-        "losses": contents.arrays["losses"] | adam_losses,
-    }
+    of_adam = score(runner, sweep.scorer, adam_constants, sweep.notes(adam_fits, "adam", "adam"))
+    arrays = {name: own | of_adam.arrays[name] for name, own in contents.arrays.items()}
     fast_rows = contents.tables["gaps"].query("method == 'optimal'").assign(method="fast")
-    adam_rows = gaps_table(adam_losses, sweep.notes(adam_fits, "adam", "adam"))
+    adam_rows = of_adam.tables["gaps"]
     race = _race(runner, fast_fits, adam_fits)
     seconds = race.groupby(["component", "optimizer"], as_index=False).seconds.max()
     table = pd.concat([fast_rows, adam_rows]).rename(columns={"method": "optimizer"}).merge(seconds)

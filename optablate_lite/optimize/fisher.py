@@ -21,6 +21,7 @@ from torch import Tensor
 
 # The ridge penalty, in units of one gradient's mean squared length. Chosen on IOI's validation prompts.
 RIDGE = 0.3
+_SMALLEST_RIDGE = 1e-25
 _NEGLIGIBLE = 1e-7  # an eigenvalue below this share of the largest is rounding error
 
 ProbeGradients = Float[Tensor, "sample unknown"]  # g
@@ -129,3 +130,22 @@ def _expansion(vectors: Tensor, values: Tensor, moment: Tensor, squares: Tensor,
         gap=float(squares) / (2 * count),
         samples=count,
     )
+
+
+def ridge_shifts(
+    g: Float[Tensor, "member sample unknown"], y: Float[Tensor, "member sample"], prompts: int
+) -> Float[Tensor, "member unknown"]:
+    """Compute `Expansion.best_shift` for many members at once, without the eigenvectors that steps need.
+
+    That is d = (GᵀG + ρI)⁻¹Gᵀy or, which is the same and cheaper with few samples, Gᵀ(GGᵀ + ρI)⁻¹y.
+    """
+    g = g.float()
+    samples, unknowns = g.shape[1:]
+    ridge = RIDGE * g.square().sum((1, 2)) / prompts
+    ridge = torch.where(ridge > _SMALLEST_RIDGE, ridge, 1.0)  # some neurons have no gradient at all
+    gram = g.mT @ g if unknowns <= samples else g @ g.mT
+    gram.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
+    factor = torch.linalg.cholesky_ex(gram).L
+    if unknowns <= samples:
+        return torch.cholesky_solve(g.mT @ y[..., None], factor)[..., 0]
+    return (g.mT @ torch.cholesky_solve(y[..., None], factor))[..., 0]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from optablate_lite.data.task import Task, describe_task
+from optablate_lite.engine.directions import Features
 from optablate_lite.engine.identity import describe, same_model
 from optablate_lite.engine.plain import AnyEngine
 from optablate_lite.engine.torch_state import default_torch_state
@@ -25,6 +26,7 @@ class Binding:
     model: Model
     task: Task | None
     value_biases: Sequence[Tensor]  # by layer, `[head, d_head]`; empty under plain hooks
+    dictionaries: Sequence[Features] = ()  # whose encoders are functions, and so are not in the run's files
 
     @cached_property
     def engine(self) -> Engine:
@@ -34,14 +36,22 @@ class Binding:
 
 
 @default_torch_state()
-def bind(result: Outcome, model: Model, task: Task | None = None, engine: AnyEngine | None = None) -> Outcome:
+def bind(
+    result: Outcome,
+    model: Model,
+    task: Task | None = None,
+    engine: AnyEngine | None = None,
+    dictionaries: Sequence[Features] = (),
+) -> Outcome:
     """Return the result tied to its model and task, and refuse any others. An `engine` saves building one."""
     engine = engine or result._engine_for(model)
     require_same_model(result.manifest, engine)
     if task is not None and describe_task(task)["sha256"] != result.manifest["data"]["sha256"]:
         raise ValueError("This run was made with other prompts, or with the same prompts and another seed.")
     blocks = engine.blocks if isinstance(engine, Engine) else ()
-    return replace(result, _binding=Binding(model, task, [block.value_bias for block in blocks]))
+    return replace(
+        result, _binding=Binding(model, task, [block.value_bias for block in blocks], dictionaries)
+    )
 
 
 def require_same_model(manifest: Mapping[str, Any], engine: AnyEngine) -> None:

@@ -79,14 +79,16 @@ def is_complete(folder: Path, manifest: Manifest) -> bool:
 
 
 def _changed_signatures(found: Manifest, wanted: Manifest) -> list[str]:
-    """Which of the model and the loss give other numbers on the job's own prompts than they did."""
-    changed = []
-    for name, saved in found.get("signatures", {}).items():
-        now = wanted.get("signatures", {}).get(name, [])
-        tolerance = _ROUNDING * max(map(abs, saved))
-        if len(now) != len(saved) or any(abs(a - b) > tolerance for a, b in zip(saved, now, strict=True)):
-            changed.append(name)
-    return changed
+    """Which of the model and the user's functions give other numbers than they did."""
+    now = wanted.get("signatures", {})
+    saved = found.get("signatures", {})
+    return [name for name in saved if not same_signature(saved[name], now.get(name, []))]
+
+
+def same_signature(saved: list[float], now: list[float]) -> bool:
+    """Whether two signatures differ by no more than rounding."""
+    tolerance = _ROUNDING * max(map(abs, saved))
+    return len(now) == len(saved) and all(abs(a - b) <= tolerance for a, b in zip(saved, now, strict=True))
 
 
 def _differences(name: str, found: object, wanted: object) -> Iterator[str]:

@@ -28,6 +28,11 @@ STATISTICS = {
     "rank_correlation": ("Rank correlation with CF", "cf"),
     "median_ratio": ("Optimal gap ÷ method's gap\n(median component)", "optimal"),
 }
+# A column, the value in it that is marked, the marker and its label.
+CAVEATS = [
+    ("winner", "mean", "o", "Optimal is only the mean"),
+    ("too_large", True, "D", "Too large to estimate"),
+]
 # Each optimiser has a label and a colour.
 OPTIMIZERS = {"adam": ("Plain Adam", INK), "fast": ("Fast start, then steps", STYLES["optimal"].color)}
 
@@ -44,34 +49,58 @@ def _above_zero(table: pd.DataFrame) -> pd.DataFrame:
     return table.clip(lower=smallest)
 
 
-def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats") -> Figure:
-    """Plot the `top` components' gaps under each method, with 95% intervals.
+def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats", ax: Axes | None = None) -> Figure:
+    """Plot the `top` components' gaps under each method, with 95% intervals, in a new figure or on `ax`.
 
-    `gaps` is the table of an `AblationResult`. Components are ranked by their optimal gap or, if the table
-    has none, by their mean gap over the methods.
+    `gaps` is the table of an `AblationResult` or a `ScreenResult`. Components are ranked by their optimal gap
+    or, if the table has none, by their mean gap over the methods.
     """
+    quantity = "Estimated loss gap" if "estimate" in gaps else "Loss gap"
+    gaps = gaps.rename(columns={"estimate": "gap"})
     table = _by_method(gaps)
     importance = table.get("optimal", table.mean(axis=1)).abs()
     components = importance.nlargest(top).index
     table = table.loc[components]
+    gaps = gaps[gaps["component"].isin(components)]
     errors = _by_method(gaps.assign(margin=margins(gaps)), "margin").loc[components]
-    boxed = _by_method(gaps.assign(boxed=unconverged(gaps)), "boxed").loc[components].eq(True)
 
     n_methods = len(table.columns)
-    figure, (ax,) = panels(1.2 + len(table) * (0.16 + 0.04 * n_methods))
-    for index, method in enumerate(table.columns):
+    is_own_figure = ax is None
+    if ax is None:
+        _, (ax,) = panels(1.2 + len(table) * (0.16 + 0.04 * n_methods))
+    offsets = {method: 0.8 * ((index + 0.5) / n_methods - 0.5) for index, method in enumerate(table.columns)}
+    for method, offset in offsets.items():
         style = style_of(method)
-        gap = table[method]
-        y = np.arange(len(table)) + 0.8 * ((index + 0.5) / n_methods - 0.5)
-        ax.errorbar(gap, y, xerr=errors[method], fmt=style.marker, ms=4, c=style.color, label=style.label)
-        mark_unconverged(ax, gap[boxed[method]], y[boxed[method]])
+        y = np.arange(len(table)) + offset
+        ax.errorbar(
+            table[method], y, xerr=errors[method], fmt=style.marker, ms=4, c=style.color, label=style.label
+        )
+    _mark_caveats(ax, gaps, components.get_indexer(gaps["component"]) + gaps["method"].map(offsets))
     for row in range(0, len(table), 2):
         ax.axhspan(row - 0.5, row + 0.5, color=PALE, alpha=0.4, linewidth=0, zorder=0)
     _scale_gaps(ax, table, errors)
     label_rows(ax, [_shortened(name) for name in components])
-    ax.set_xlabel(f"Loss gap ({unit}), with its 95% interval")
-    legend_above(figure, columns=7, columnspacing=0.6, handletextpad=0.2)
+    ax.set_xlabel(f"{quantity} ({unit}), with its 95% interval")
+
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    if is_own_figure:
+        columns = 7 if len(ax.get_legend_handles_labels()[1]) <= 7 else 4
+        legend_above(figure, columns=columns, columnspacing=0.6, handletextpad=0.2)
+    else:
+        ax.legend(fontsize="small")
     return figure
+
+
+def _mark_caveats(ax: Axes, gaps: pd.DataFrame, y: pd.Series) -> None:
+    """Mark the fits that did not converge or are only the mean, and the estimates that are too large."""
+    short = unconverged(gaps)
+    mark_unconverged(ax, gaps["gap"][short], y[short])
+    for column, value, marker, label in CAVEATS:
+        marked = gaps[column].isin([value]) if column in gaps else np.zeros(len(gaps), dtype=bool)
+        if marked.any():
+            outline = {"c": "none", "edgecolors": INK, "linewidths": 0.8}
+            ax.scatter(gaps["gap"][marked], y[marked], s=120, marker=marker, zorder=4, label=label, **outline)
 
 
 def _scale_gaps(ax: Axes, table: pd.DataFrame, errors: pd.DataFrame) -> None:

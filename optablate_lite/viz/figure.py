@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -26,6 +27,11 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         return png(self, dpi=110)
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        """Save it with TrueType fonts, since journals refuse matplotlib's usual Type 3."""
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*arguments, **options)
 
 
 def panels(height: float, rows: int = 1, columns: int = 1, **grid: object) -> tuple[Figure, list[Axes]]:

@@ -11,6 +11,8 @@ from optablate_lite.ablation.fast_start import FastStart
 from optablate_lite.ablation.fit import TrainingBatches
 from optablate_lite.ablation.methods import count_slots, mean_constants
 from optablate_lite.ablation.scoring import PromptBatch
+from optablate_lite.data.task import Prompt
+from optablate_lite.engine.batch import pack
 from optablate_lite.engine.targets import Component
 from optablate_lite.optimize.fisher import probe
 from optablate_lite.optimize.loop import Schedule
@@ -30,10 +32,11 @@ def budget(monkeypatch, small_budget):
 def test_one_backward_pass_gives_each_components_own_gradient(engine, task):
     prompts = task.train[:3]
     tokens = [prompt.tokens for prompt in prompts]
-    means = mean_constants(engine, COMPONENTS, tokens, count_slots("per_position", tokens))
+    slots = count_slots("per_position", tokens)
+    means = mean_constants(engine, COMPONENTS, [pack(tokens, engine.device)], slots)
     signs = probe(PromptBatch(engine, prompts).full, torch.Generator().manual_seed(0))
-    for component, g, y in FastStart(engine, means, prompts, 3, 0)._sample(
-        tokens, torch.Generator().manual_seed(0)
+    for component, g, y in FastStart(engine, means, prompts, 3, 0, slots)._sample(
+        prompts, torch.Generator().manual_seed(0)
     ):
         for index, prompt in enumerate(prompts):
             clean = PromptBatch(engine, [prompt]).clean
@@ -109,8 +112,8 @@ def test_a_step_taken_in_parts_is_the_same_step(model, task, small_budget, monke
 
 
 def test_the_start_takes_prompts_shorter_than_any_in_the_mean(engine, task):
-    means = mean_constants(engine, [Component(0, 1)], [task.train[0].tokens], slots=10)
-    ((_, g, _),) = FastStart(engine, means, [], 1, 0)._sample([(0, 5, 6)], torch.Generator())
+    means = mean_constants(engine, [Component(0, 1)], [pack([task.train[0].tokens], engine.device)], slots=10)
+    ((_, g, _),) = FastStart(engine, means, [], 1, 0, 10)._sample([Prompt("", (0, 5, 6))], torch.Generator())
     assert g.view(9, -1).any(1).tolist() == [True] * 2 + [False] * 7
 
 

@@ -21,7 +21,7 @@ def texts(task):
 def test_every_job_defaults_to_auto():
     functions = [getattr(oa, name) for name in oa.__all__ if name.islower()]
     parameters = [inspect.signature(function).parameters for function in functions]
-    assert [each["budget"].default for each in parameters if "budget" in each] == ["auto"] * 9
+    assert [each["budget"].default for each in parameters if "budget" in each] == ["auto"] * 10
 
 
 def test_auto_fits_until_more_steps_gain_little_and_says_so(model, task):

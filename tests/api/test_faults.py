@@ -22,7 +22,7 @@ from optablate_lite.runs import units
 from optablate_lite.runs.job import run_in_folder
 from optablate_lite.runs.result import Result
 
-JOBS = ["ablate", "circuit", "trace", "lens", "faithfulness", "elicit"]
+JOBS = ["ablate", "screen", "circuit", "trace", "lens", "faithfulness", "elicit"]
 PRELOADED = ["optablate_lite.experiments.reproduce", "transformer_lens.model_bridge"]
 PATIENCE = 120  # seconds, for a job that takes about one
 pytestmark = pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
@@ -41,6 +41,7 @@ def job(request, model, task, small_budget, facts_of, documents, fitted):
     examples = [(word, "Mary" if i % 2 else "John") for i, word in enumerate(WORDS["names"][:60])]
     function, *arguments = {
         "ablate": (oa.ablate, task, "a0.h1,m1"),
+        "screen": (oa.screen, task, "a*.*,m1.n*"),
         "circuit": (oa.find_circuit, task, "optimal", 150),
         "trace": (oa.trace, facts_of(model), "attn", "last", 1),
         "lens": (oa.fit_lens, documents, "tuned,oca", 2),

@@ -111,5 +111,5 @@ def test_a_set_of_every_component_can_be_saved(model, task, small_budget, tmp_pa
     monkeypatch.setattr("optablate_lite.runs.runner._LONGEST_NAME", 20)
     every = "+".join(f"a{layer}.h{head}" for layer in range(3) for head in range(4))
     result = oa.ablate(model, task, [every], "optimal", budget=small_budget, out=tmp_path)
-    assert len(oa.load_run(tmp_path).hooks(every)) == 2 + 12
+    assert len(oa.load_run(tmp_path).hooks(every)) == 2 + 3
     assert result.constant(every).shape[1] == 3 * 32

@@ -4,7 +4,7 @@ import torch
 import optablate_lite as oa
 from optablate_lite.engine.identity import describe, same_model
 from optablate_lite.engine.models import _has_hooks, checked_engine, choose_device
-from optablate_lite.engine.targets import select_targets
+from optablate_lite.engine.names import Shape, select_targets
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
@@ -56,10 +56,10 @@ def test_the_default_device_is_never_mps(monkeypatch, cuda, expected):
 
 @pytest.mark.parametrize("names", [["m1", " A0.H2", "m1"], "m1, a0.h2,"])
 def test_components_come_once_each_in_the_models_order(names):
-    assert list(map(str, select_targets(names, 2, 3))) == ["a0.h2", "m1"]
+    assert list(map(str, select_targets(names, Shape(2, 3)))) == ["a0.h2", "m1"]
 
 
 @pytest.mark.parametrize("names", [["a2.h0"], ["a0.h3"], ["m2"], ["9.9"], ["m-1"], []])
 def test_an_unknown_component_is_refused_with_the_range(names):
     with pytest.raises(ValueError, match=r"a0\.h0 to a1\.h2 and MLPs m0 to m1"):
-        select_targets(names, 2, 3)
+        select_targets(names, Shape(2, 3))

@@ -7,8 +7,9 @@ from torch.nn import functional
 from optablate_lite.engine import batch, layers
 from optablate_lite.engine.layers import ACTIVATIONS
 from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.names import parse_target
 from optablate_lite.engine.plain import PlainEngine, clean_run
-from optablate_lite.engine.targets import CleanRun, all_components, parse_target
+from optablate_lite.engine.targets import CleanRun, all_components
 
 CPU = torch.device("cpu")
 PROMPTS = [(0, 5, 6, 7, 8), (0, 5, 6), (0, 9), (0, 5, 6, 7, 8), (0, 5, 11, 7, 8, 12, 13)]

@@ -38,8 +38,13 @@ def assert_alike(there, here):
 def test_every_job_gives_the_numbers_of_a_local_run(cluster, model, task, small_budget, facts_of, documents):
     lenses = oa.fit_lens(model, documents, layers=2, budget=small_budget)
     examples = [(word, "Mary" if i % 2 else "John") for i, word in enumerate(WORDS["names"][:60])]
+    vectors = torch.eye(32)[:4]
+    features = oa.Features("blocks.1.hook_resid_pre", lambda x: (x @ vectors.T).relu(), vectors)
+    own = ["m1.n3", "m0@s2", oa.Direction("blocks.1.hook_mlp_out", vectors[:2]) @ "last", features[2]]
     for job, *arguments in [
         (oa.ablate, task, "a0.h1,m0+m1"),
+        (oa.ablate, task, own),
+        (oa.screen, task, own),
         (oa.find_circuit, task, "optimal", 20),
         (oa.trace, facts_of(model), "attn", "last"),
         (oa.fit_lens, documents, None, 2),
