@@ -12,9 +12,19 @@ ARCHITECTURES = {
     "gpt_neox": {"intermediate_size": 64},
     "llama": {"intermediate_size": 64, "num_key_value_heads": 2},
 }
+# Heads that together are wider than the stream, and a window that most prompts outgrow.
+WIDE_AND_SLIDING = ARCHITECTURES["llama"] | {"head_dim": 12, "sliding_window": 5}
+GEMMA = WIDE_AND_SLIDING | {
+    "query_pre_attn_scalar": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
 OTHERS = {
     "qwen2": ARCHITECTURES["llama"],
-    "mistral": ARCHITECTURES["llama"] | {"sliding_window": 40},
+    "mistral": ARCHITECTURES["llama"] | {"sliding_window": 5},
+    "qwen3": WIDE_AND_SLIDING | {"use_sliding_window": True, "max_window_layers": 1},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},  # low enough to matter
+    "gemma3_text": GEMMA,
+    "olmo2": ARCHITECTURES["llama"],
     "bloom": {},  # whose attention the engine does not have
 }
 

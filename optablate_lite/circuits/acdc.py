@@ -133,7 +133,8 @@ def gap_within(problem: Problem, prompts: Sequence[Prompt], circuit: Circuit) ->
     run = IncrementalRun(problem.exact.network, prompts, problem.replacement, circuit)
     predictions = torch.cat([full, engine.log_probs(run.final_stream(circuit))])
     generator = problem.generator(0)
-    shortlist = Shortlist.draw(unembed.weight.T, unembed.bias, predictions, _SHORTLIST_SIZE, generator)
+    cap = engine.architecture.logit_cap
+    shortlist = Shortlist.draw(unembed.weight.T, unembed.bias, predictions, _SHORTLIST_SIZE, generator, cap)
     full = (full[:, shortlist.tokens] + shortlist.offsets - unembed.bias[shortlist.tokens]).log_softmax(-1)
 
     def gap(edges: Circuit) -> float:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from optablate_lite.circuits.cells import ByNode, Cells, CellVectors, Layout
 from optablate_lite.circuits.graph import Graph, Sublayer
@@ -141,7 +140,7 @@ class AttentionPass(SublayerPass):
     def _attend(self, qkv: CellVectors) -> CellVectors:
         """Compute z in each cell, with one pattern for each *pair* of a head and a prompt that uses it."""
         batch = self.layout.batch
-        architecture = self.network.engine.architecture
+        block = self.network.engine.blocks[self.sublayer.layer]
         is_pair = self.writes.numbers[:, batch.last] > 0
         heads, prompts = is_pair.nonzero(as_tuple=True)
 
@@ -150,10 +149,10 @@ class AttentionPass(SublayerPass):
         places = (numbers - self.reads.bounds[0]).clamp(min=0)
         q, k, v = qkv.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
         positions = torch.arange(len(q), device=q.device)
-        q = architecture.rotate(q, positions)
-        k = architecture.rotate(k, positions)
+        q = block.finished_queries(q, positions)
+        k = block.finished_keys(k, positions)
         q, k, v = (x.transpose(0, 1)[:, None] for x in (q, k, v))
-        z = scaled_dot_product_attention(q, k, v, is_causal=True)
+        z = block.architecture.attention_rule(block.layer).causal(q, k, v)
 
         pair_indices = is_pair.flatten().cumsum(0).view_as(is_pair) - 1
         pair_of_cell = pair_indices[self.writes.nodes, self.layout.owners[self.writes.rows]]

@@ -26,7 +26,7 @@ from optablate_lite.data.task import Prompt, Task, stable_hash
 from optablate_lite.engine.batch import Stream, pack
 from optablate_lite.engine.models import checked_engine
 from optablate_lite.engine.resources import GB, Cache, Footprint, Operations
-from optablate_lite.engine.transformer import LogProbs
+from optablate_lite.engine.transformer import Engine, LogProbs
 from optablate_lite.engine.weights import Model
 from optablate_lite.runs.job import within_memory
 
@@ -154,6 +154,17 @@ class Problem:
         return float(self.exact.gaps(self.validation, circuit, replacement).mean())
 
 
+def _require_edges(model: Model, engine: Engine) -> None:
+    """Refuse a model whose residual stream is not a sum of what each head and each MLP writes."""
+    if any(block.normalises_outputs for block in engine.blocks):
+        raise ValueError(
+            f"Circuits cannot run {engine.name}, a {type(model.original_model).__name__}. Like Gemma 2, "
+            "Gemma 3 and OLMo 2, it normalises attention's output after adding up the heads. So what one "
+            "head writes depends on all the others, and an edge from it has no meaning. Every other job "
+            "takes this model."
+        )
+
+
 class Setup:
     """A model's graph and a task's prompts, within a budget. Making one checks them, and keeps no model.
 
@@ -166,6 +177,7 @@ class Setup:
     ) -> None:
         self.checked_prompts = checked_prompts(model, task)
         engine = checked_engine(model, self.checked_prompts)
+        _require_edges(model, engine)
         architecture = engine.architecture
         self.budget = budget
         self.seed = operator.index(seed)

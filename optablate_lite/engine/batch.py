@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from optablate_lite.engine.attention import AttentionRule
 
 Tokens = tuple[int, ...]
 Stream = Float[Tensor, "row d_model"]  # the residual stream, or something that is added to it
@@ -30,7 +31,15 @@ class TokenRows(Protocol):
     def scored(self) -> Int[Tensor, " scored"]:
         """The rows whose predictions are wanted."""
 
-    def attend(self, layer: int, q: HeadVectors, k: HeadVectors, v: HeadVectors, only_scored: bool) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        rule: AttentionRule,
+        q: HeadVectors,
+        k: HeadVectors,
+        v: HeadVectors,
+        only_scored: bool,
+    ) -> Tensor:
         """Compute causal attention's z. With `only_scored`, `q` and the result have just the scored rows."""
 
 
@@ -74,22 +83,32 @@ class Batch:
         """Gather `[prompt, pos, ...]` into `[row, ...]`."""
         return padded.flatten(0, 1).index_select(0, self.first_places)
 
-    def attend(self, layer: int, q: HeadVectors, k: HeadVectors, v: HeadVectors, only_scored: bool) -> Tensor:
+    def attend(
+        self,
+        layer: int,
+        rule: AttentionRule,
+        q: HeadVectors,
+        k: HeadVectors,
+        v: HeadVectors,
+        only_scored: bool,
+    ) -> Tensor:
         """Compute causal attention's z. With `only_scored`, `q` and the result have just the scored rows."""
         keys = self.padded(k).transpose(1, 2)
         values = self.padded(v).transpose(1, 2)
         if only_scored:
-            return self._attend_from_scored(q, keys, values)
-        z = scaled_dot_product_attention(self.padded(q).transpose(1, 2), keys, values, is_causal=True)
+            return self._attend_from_scored(rule, q, keys, values)
+        z = rule.causal(self.padded(q).transpose(1, 2), keys, values)
         return self.packed(z.transpose(1, 2))
 
-    def _attend_from_scored(self, q: HeadVectors, keys: Tensor, values: Tensor) -> HeadVectors:
+    def _attend_from_scored(
+        self, rule: AttentionRule, q: HeadVectors, keys: Tensor, values: Tensor
+    ) -> HeadVectors:
         shape = self.scored_positions.shape
         queries = q.new_zeros(shape.numel(), *q.shape[1:]).index_copy(0, self._scored_places, q)
         queries = queries.unflatten(0, shape).transpose(1, 2)
         key_positions = torch.arange(self.grid.shape[1], device=q.device)
-        visible = key_positions <= self.scored_positions.clamp(min=0)[:, None, :, None]
-        z = scaled_dot_product_attention(queries, keys, values, visible)
+        visible = rule.sees(self.scored_positions.clamp(min=0)[:, None, :, None], key_positions)
+        z = rule.masked(queries, keys, values, visible)
         return z.transpose(1, 2).flatten(0, 1).index_select(0, self._scored_places)
 
 

@@ -61,7 +61,7 @@ def fixed_prompts(engine: AnyEngine) -> list[Tokens]:
 def _main_matrices(engine: AnyEngine) -> Iterator[Tensor]:
     """Under plain hooks these change with compatibility mode, as the values at hook points do."""
     if not isinstance(engine, Engine):
-        yield from (weight for weight in engine.model.parameters() if weight.ndim == 2)
+        yield from (weight.float() for weight in engine.model.parameters() if weight.ndim == 2)
         return
     yield engine.weights.embed
     for block in engine.blocks:
@@ -72,12 +72,13 @@ def _main_matrices(engine: AnyEngine) -> Iterator[Tensor]:
 def _every_parameter(engine: AnyEngine) -> Iterator[Tensor]:
     """Every weight and bias, as matrices."""
     if not isinstance(engine, Engine):
-        return (weight.detach().reshape(len(weight), -1) for weight in engine.model.parameters())
+        return (weight.detach().float().reshape(len(weight), -1) for weight in engine.model.parameters())
     weights = engine.weights
     tables = [table for table in (weights.embed, weights.pos_embed) if table is not None]
     maps = [affine for block in engine.blocks for affine in block.affine_maps().values()]
     with_biases = (torch.cat([affine.weight, affine.bias[None]]) for affine in [*maps, weights.unembed])
-    return itertools.chain(tables, with_biases)
+    scales = (scale.reshape(1, -1) for block in engine.blocks for scale in block.norm_scales())
+    return itertools.chain(tables, with_biases, scales)
 
 
 def _fingerprint(matrices: Iterable[Tensor]) -> str:

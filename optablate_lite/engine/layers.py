@@ -1,7 +1,8 @@
-"""The two kinds of layer in which nearly all of the time goes: frozen affine maps, and activations."""
+"""The layers that a block is made of: frozen affine maps, norms with their own scale, and activations."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -118,6 +119,20 @@ class _AffineSkippingZeros(torch.autograd.Function):
         rows = is_zero.argsort(stable=True)[:-skipped]
         at_rows = ctx.affine.backward(gradient[rows])
         return gradient.new_zeros(ctx.shape).index_copy_(0, rows, at_rows), None
+
+
+@dataclass(frozen=True)
+class ScaledNorm:
+    """An RMS norm whose scale no matrix can absorb: x ↦ scale · x / √(mean(x²) + ε).
+
+    The mean is over as many of the last axes as `scale` has.
+    """
+
+    scale: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, list(self.scale.shape), self.scale, self.eps)
 
 
 class _TanhGelu(torch.autograd.Function):

@@ -13,12 +13,12 @@ from torch import Tensor
 from optablate_lite.engine.batch import Tokens, equal_length_indices, pack, spread_by_length
 from optablate_lite.engine.directions import OwnMember
 from optablate_lite.engine.identity import fixed_prompts, predictions
-from optablate_lite.engine.plain import AnyEngine, PlainEngine, PlainRun, all_modules, without_dropout
+from optablate_lite.engine.plain import AnyEngine, PlainEngine, PlainRun, all_modules, in_fp32, without_dropout
 from optablate_lite.engine.targets import CleanRun, Member, Target, members
 from optablate_lite.engine.torch_internals import forward_hooks
 from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.transformer import Engine
-from optablate_lite.engine.weights import Model, read_engine
+from optablate_lite.engine.weights import HALF_DTYPES, Model, read_engine
 
 # In nats of KL. Pythia's attention scores are so large that its own rounding in fp32 comes to 1e-7 on a usual
 # prompt, which moves a log-probability by up to 0.004, and to 1e-5 on a rare one. bf16 ruins its predictions.
@@ -90,17 +90,18 @@ def loading_quietly() -> Iterator[None]:
 
 
 def require_usable(model: Model) -> None:
-    """Refuse anything but a TransformerLens model with finite weights in fp32, on a device that we trust."""
+    """Refuse all but a TransformerLens model with finite, unquantised weights, on a device that we trust."""
     if not all(hasattr(model, name) for name in ("cfg", "run_with_hooks", "original_model")):
         raise ValueError(
             f"This is a {type(model).__name__}, not a TransformerLens model. `load_model` gives one."
         )
-    first = next(model.parameters())
-    choose_device(first.device.type)
-    if first.dtype != torch.float32:
-        raise ValueError(
-            f"The model is in {first.dtype}, whose rounding hides most gaps. Load it in torch.float32."
-        )
+    choose_device(next(model.parameters()).device.type)
+    for parameter in model.parameters():
+        if parameter.dtype not in (torch.float32, *HALF_DTYPES):
+            raise ValueError(
+                f"The model has weights in {parameter.dtype}. Load it in torch.float32, torch.bfloat16 or "
+                "torch.float16."
+            )
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise ValueError(f"{model.cfg.model_name} has weights that are NaN or infinite.")
 
@@ -115,7 +116,8 @@ def checked_engine(model: Model, prompts: Sequence[Tokens] = ()) -> Engine:
     require_usable(model)
     refusal = (
         f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
-        "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX or Llama"
+        "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX, Llama, Qwen3, Gemma 2, Gemma 3 "
+        "or OLMo 2"
     )
     try:
         engine = read_engine(model)
@@ -125,7 +127,8 @@ def checked_engine(model: Model, prompts: Sequence[Tokens] = ()) -> Engine:
         raise Unsupported(f"{refusal}: its weights do not fit ({error}).") from error
 
     checked = list(set(prompts)) if _has_hooks(model) else spread_by_length(prompts, CHECKED_PROMPTS)
-    differences = _differences(engine, model, [*fixed, *checked])
+    with in_fp32(model):
+        differences = _differences(engine, model, [*fixed, *checked])
     if not (differences.median() <= _MEDIAN_TOLERANCE and differences.max() <= _WORST_TOLERANCE):
         raise Unsupported(
             f"{refusal}: our predictions differ from its own by up to {differences.max():.2g} nats."

@@ -18,7 +18,7 @@ from optablate_lite.engine.batch import MAX_TOKENS, Batch, Tokens, batch_indices
 from optablate_lite.engine.targets import CleanRun, Member, Overwrite, Target, Value, members, overwritten
 from optablate_lite.engine.torch_internals import tensor_tables
 from optablate_lite.engine.transformer import Engine, LogProbs
-from optablate_lite.engine.weights import Model, context
+from optablate_lite.engine.weights import HALF_DTYPES, Model, context
 
 Hook = tuple[str, Callable[..., Tensor | None]]
 Hooks = list[Hook]
@@ -166,6 +166,29 @@ def without_dropout(model: Model) -> Iterator[None]:
 
 
 @contextmanager
+def in_fp32(model: Model) -> Iterator[None]:
+    """Put fp32 copies in place of the weights that are in half precision, and then the model's own back."""
+    is_half = any(parameter.dtype in HALF_DTYPES for parameter in model.parameters())
+    tables = [table for module in all_modules(model) for table in tensor_tables(module)] if is_half else []
+    swapped = [
+        (table, name, tensor)
+        for table in tables
+        for name, tensor in table.items()
+        if tensor is not None and tensor.dtype in HALF_DTYPES
+    ]
+    copies: dict[int, Tensor] = {}  # by the tensor's identity, so that tied weights are copied once
+    try:
+        for table, name, tensor in swapped:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = nn.Parameter(tensor.detach().float(), requires_grad=False)
+            table[name] = copies[id(tensor)]
+        yield
+    finally:
+        for table, name, tensor in swapped:
+            table[name] = tensor
+
+
+@contextmanager
 def _with_weights_for_autograd(model: Model) -> Iterator[None]:
     """Put copies in place of the weights that were made in inference mode, since autograd refuses those."""
     swapped = [
@@ -192,7 +215,7 @@ def _logits(
     model: Model, tokens: Int[Tensor, "prompt pos"], hooks: Hooks
 ) -> Float[Tensor, "prompt pos vocab"]:
     weights = _with_weights_for_autograd(model) if torch.is_grad_enabled() else nullcontext()
-    with without_dropout(model), weights:
+    with without_dropout(model), in_fp32(model), weights:
         logits: Tensor = model.run_with_hooks(tokens.to(_device(model)), fwd_hooks=hooks)
     return logits
 

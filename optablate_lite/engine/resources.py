@@ -36,10 +36,10 @@ class Footprint:
     @classmethod
     def of(cls, model: Model, engine: AnyEngine, prompts: Sequence[Tokens]) -> Self:
         """The footprint of a forward and a backward pass."""
-        # The model's own weights, compatibility mode's and the engine's.
+        # The model's own weights, compatibility mode's and the engine's. Each is counted in fp32.
         copies = 3 if isinstance(engine, Engine) else 2
         return cls(
-            fixed=copies * sum(parameter.nbytes for parameter in model.parameters()),
+            fixed=copies * 4 * sum(parameter.numel() for parameter in model.parameters()),
             per_token=4 * _KEPT_WIDTHS * model.cfg.d_model * model.cfg.n_layers,
             longest=max(map(len, prompts), default=1),
         )

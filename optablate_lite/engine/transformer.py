@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from optablate_lite.engine.attention import AttentionRule, soft_capped
 from optablate_lite.engine.batch import (
     MAX_TOKENS,
     Batch,
@@ -23,11 +24,12 @@ from optablate_lite.engine.batch import (
     batch_indices,
 )
 from optablate_lite.engine.kv_cache import KVCache
-from optablate_lite.engine.layers import ACTIVATIONS, Affine, search_dtype
+from optablate_lite.engine.layers import ACTIVATIONS, Affine, ScaledNorm, search_dtype
 
 LogProbs = Float[Tensor, "scored vocab"]
 # The places in a block where a value can be read or replaced, in order: the stream that enters it, the heads'
 # z, attention's output, the neurons after their activation, the MLP's output, and the stream that leaves.
+# As in TransformerLens, a sublayer's output is what it adds to the stream, after any norm that follows it.
 Site = Literal["pre", "z", "attn", "neurons", "mlp", "post"]
 
 # Which of a batch's rows a value has: all of them or, in the last block, only those that are scored.
@@ -59,19 +61,34 @@ class Architecture:
     activation: str = "gelu_new"
     rms_norm: bool = False  # as in Llama, in place of layer norm
     parallel: bool = False  # as in GPT-NeoX, the MLP reads the block's input and not what attention added
-    rotary_frequencies: Float[Tensor, " pair"] | None = None  # they may cover only a part of each head
+    norm_before: bool = True  # whether the sublayers normalise what they read, which OLMo 2's do not
+    # These two have an entry for each layer, or none at all. Frequencies may cover only a part of each head.
+    rotary_frequencies: tuple[Float[Tensor, " pair"], ...] = ()
+    sliding_windows: tuple[int | None, ...] = ()
+    query_scale: float = 1.0  # on top of the usual 1 / √d_head
+    score_cap: float | None = None  # Gemma 2's soft cap on attention's scores
+    logit_cap: float | None = None  # and its soft cap on the logits
 
     def norm(self, stream: Stream) -> Stream:
         """Normalise each row. The norm's scale and shift have been folded into the next matrix."""
         norm = functional.rms_norm if self.rms_norm else functional.layer_norm
         return norm(stream, (self.d_model,), eps=self.eps)
 
-    def rotate(self, x: HeadVectors, positions: Int[Tensor, " row"]) -> HeadVectors:
+    def sublayer_input(self, stream: Stream) -> Stream:
+        """What attention's or the MLP's first matrices multiply, given the stream that they read."""
+        return self.norm(stream) if self.norm_before else stream
+
+    def attention_rule(self, layer: int) -> AttentionRule:
+        """Which keys the layer's queries see, and how they score them."""
+        return AttentionRule(self.sliding_windows[layer] if self.sliding_windows else None, self.score_cap)
+
+    def rotate(self, layer: int, x: HeadVectors, positions: Int[Tensor, " row"]) -> HeadVectors:
         """Give queries or keys their rotary position embedding, if the model has one."""
-        if self.rotary_frequencies is None:
+        if not self.rotary_frequencies:
             return x
-        half = len(self.rotary_frequencies)
-        angles = torch.outer(positions.float(), self.rotary_frequencies)[:, None]
+        frequencies = self.rotary_frequencies[layer]
+        half = len(frequencies)
+        angles = torch.outer(positions.float(), frequencies)[:, None]
         cos = angles.cos()
         sin = angles.sin()
         a, b, unrotated = x.split([half, half, self.d_head - 2 * half], dim=-1)
@@ -102,6 +119,12 @@ class Block:
     mlp_gate: Affine | None
     mlp_out: Affine
     value_bias: Float[Tensor, "head d_head"]  # the model's own `hook_z` minus our z
+    # Qwen3 and Gemma 3 normalise each head's query and key, and OLMo 2 those of all the heads together.
+    query_norm: ScaledNorm | None = None
+    key_norm: ScaledNorm | None = None
+    # Gemma 2, Gemma 3 and OLMo 2 normalise each sublayer's output before they add it to the stream.
+    attn_out_norm: ScaledNorm | None = None
+    mlp_out_norm: ScaledNorm | None = None
 
     def __call__(
         self,
@@ -118,11 +141,11 @@ class Block:
             return edit(self.layer, site, value, kept)
 
         def edited_mlp(mlp_input: Stream) -> Stream:
-            return edited("mlp", self.mlp_out(edited("neurons", self.neurons(mlp_input))))
+            return edited("mlp", self.mlp_output(edited("neurons", self.neurons(mlp_input))))
 
         stream = edit(self.layer, "pre", stream, ALL_ROWS)
         z = edited("z", self.heads(stream, rows, only_scored, cache))
-        attention = edited("attn", self.attn_out(z.flatten(1)))
+        attention = edited("attn", self.attention_output(z))
         mid, mlp, post = self.join(stream[kept], attention, edited_mlp)
         return Activations(z, mid, mlp, edited("post", post))
 
@@ -133,23 +156,39 @@ class Block:
         architecture = self.architecture
         kept = rows.scored if only_scored else ALL_ROWS
         by_head = (-1, architecture.d_head)
-        normed = architecture.norm(stream)
+        normed = architecture.sublayer_input(stream)
         q = self.query(normed[kept]).unflatten(1, by_head)
         k, v = self.key_value(normed).unflatten(1, by_head).chunk(2, dim=1)
-        q = architecture.rotate(q, rows.positions[kept])
-        k = architecture.rotate(k, rows.positions)
+        q = self.finished_queries(q, rows.positions[kept])
+        k = self.finished_keys(k, rows.positions)
         if cache is not None:
             cache.append((k, v))
-        return rows.attend(self.layer, q, k, v, only_scored)
+        return rows.attend(self.layer, architecture.attention_rule(self.layer), q, k, v, only_scored)
+
+    def finished_queries(self, q: HeadVectors, positions: Int[Tensor, " row"]) -> HeadVectors:
+        """Normalise and rotate the queries, as far as this model does either."""
+        return self.architecture.rotate(self.layer, _through(self.query_norm, q), positions)
+
+    def finished_keys(self, k: HeadVectors, positions: Int[Tensor, " row"]) -> HeadVectors:
+        """Normalise and rotate the keys, as far as this model does either."""
+        return self.architecture.rotate(self.layer, _through(self.key_norm, k), positions)
+
+    def attention_output(self, z: HeadVectors) -> Stream:
+        """Compute what attention adds to the stream, from every head's z."""
+        return _through(self.attn_out_norm, self.attn_out(z.flatten(1)))
 
     def mlp(self, stream: Stream) -> Stream:
         """Compute the MLP's output from the stream that it reads."""
-        return self.mlp_out(self.neurons(stream))
+        return self.mlp_output(self.neurons(stream))
+
+    def mlp_output(self, neurons: Float[Tensor, "row d_mlp"]) -> Stream:
+        """Compute what the MLP adds to the stream, from its neurons."""
+        return _through(self.mlp_out_norm, self.mlp_out(neurons))
 
     def neurons(self, stream: Stream) -> Float[Tensor, "row d_mlp"]:
         """Compute the MLP's neurons, after their activation, from the stream that it reads."""
         activation = ACTIVATIONS[self.architecture.activation]
-        normed = self.architecture.norm(stream)
+        normed = self.architecture.sublayer_input(stream)
         if self.mlp_gate is None:
             return activation(self.mlp_in(normed))
         return activation(self.mlp_gate(normed)) * self.mlp_in(normed)
@@ -177,21 +216,34 @@ class Block:
     @property
     def has_shortcut(self) -> bool:
         """Whether `after_change` holds, which takes sublayers that write to the stream linearly."""
-        return True
+        return not self.normalises_outputs
+
+    @property
+    def normalises_outputs(self) -> bool:
+        """Whether a norm follows a sublayer, so that its output is no sum over its heads or neurons."""
+        return self.attn_out_norm is not None or self.mlp_out_norm is not None
 
     def affine_maps(self) -> dict[str, Affine]:
         """The block's affine maps, by name."""
         return {name: part for name, part in vars(self).items() if isinstance(part, Affine)}
+
+    def norm_scales(self) -> list[Tensor]:
+        """The scales of the block's norms that were not folded into a matrix."""
+        return [part.scale for part in vars(self).values() if isinstance(part, ScaledNorm)]
+
+
+def _through(norm: ScaledNorm | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x)
 
 
 @dataclass(frozen=True)
 class Weights:
     """A whole model's weights, as `weights.read_weights` prepares them."""
 
-    embed: Float[Tensor, "vocab d_model"]
+    embed: Float[Tensor, "vocab d_model"]  # as at `hook_embed`, so with Gemma's scale
     pos_embed: Float[Tensor, "pos d_model"] | None
     blocks: tuple[Block, ...]
-    unembed: Affine
+    unembed: Affine  # its logits have yet to pass `Architecture.logit_cap`
 
     def in_precision(self, dtype: torch.dtype) -> "Weights":
         """The same weights, with every product taken in `dtype`."""
@@ -276,9 +328,13 @@ class Engine:
         table = self.weights.pos_embed
         return embeddings if table is None else embeddings + table[positions]
 
+    def logits(self, final: Stream) -> Float[Tensor, "scored vocab"]:
+        """The next token's logits, up to a constant for each row, from the last residual stream."""
+        return soft_capped(self.weights.unembed(self.architecture.norm(final)), self.architecture.logit_cap)
+
     def log_probs(self, final: Stream) -> LogProbs:
         """The next token's log-probabilities, from the last residual stream."""
-        return self.weights.unembed(self.architecture.norm(final)).log_softmax(-1)
+        return self.logits(final).log_softmax(-1)
 
     def predict(self, batch: Batch) -> LogProbs:
         """The unedited model's log-probabilities at the scored rows."""

@@ -19,6 +19,7 @@ from torch import Tensor
 from optablate_lite.data.encoder import Encoder
 from optablate_lite.data.examples import Labelled, read_examples
 from optablate_lite.data.few_shot import CONDITIONS, Examples, Group, draw_groups, label_tokens
+from optablate_lite.engine.attention import soft_capped
 from optablate_lite.engine.batch import MAX_TOKENS, Tokens, pack
 from optablate_lite.engine.kv_cache import KVCache, Prefixes, Suffixes
 from optablate_lite.engine.models import checked_engine, require_usable
@@ -232,7 +233,7 @@ def label_log_probs(
     """Compute the log-probabilities of the labels' `tokens`, normalised over those tokens alone."""
     unembed = engine.weights.unembed
     logits = engine.architecture.norm(finals) @ unembed.weight[:, tokens] + unembed.bias[tokens]
-    log_probs = logits.log_softmax(-1)
+    log_probs = soft_capped(logits, engine.architecture.logit_cap).log_softmax(-1)
     if not log_probs.isfinite().all():
         raise ValueError("The labels' probabilities are NaN or infinite.")
     return log_probs

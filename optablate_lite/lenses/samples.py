@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.engine.batch import Stream, Tokens, pack
@@ -83,10 +84,12 @@ class SampleBatch:
 
     streams: dict[int, Stream]  # in bf16, by the layer that each enters; the last is under `n_layers`
     shortlist: Shortlist
-    expected_vectors: Stream  # Σ pᵢuᵢ: the tokens' unembedding vectors u, under the model's prediction p
+    # What the loss needs of the model's prediction p. That is Σ pᵢuᵢ, over the tokens' unembedding vectors u.
+    # But where the logits are capped, it is the last stream after the norm, from which p is computed again.
+    prediction: Stream
 
     def __len__(self) -> int:
-        return len(self.expected_vectors)
+        return len(self.prediction)
 
     def stream(self, layer: int) -> Stream:
         """Return the stream that enters a layer, in fp32."""
@@ -96,15 +99,17 @@ class SampleBatch:
         """Compute the mean KL(model ‖ lens) over the shortlist, up to a constant.
 
         With x the lens's `final` stream after the norm, KL = logsumexp(logits(x)) − x · Σ pᵢuᵢ + constant.
-        So the model's side needs no second pass over the vocabulary.
+        So the model's side needs no second pass over the vocabulary, unless a cap bends the logits.
         """
         normed = engine.architecture.norm(final)
-        log_normalizer = self.shortlist.logits(normed).logsumexp(-1)
-        return (log_normalizer - (normed * self.expected_vectors).sum(-1)).mean()
+        logits = self.shortlist.logits(normed)
+        if self.shortlist.cap is not None:
+            return functional.cross_entropy(logits, self.shortlist.logits(self.prediction).softmax(-1))
+        return (logits.logsumexp(-1) - (normed * self.prediction).sum(-1)).mean()
 
     @property
     def nbytes(self) -> int:
-        held = (self.expected_vectors, self.shortlist.tokens, self.shortlist.offsets, *self.streams.values())
+        held = (self.prediction, self.shortlist.tokens, self.shortlist.offsets, *self.streams.values())
         return sum(tensor.nbytes for tensor in held)
 
 
@@ -178,16 +183,20 @@ class TrainingSamples:
     def _batch(
         self, streams: Float[Tensor, "layer sample d_model"], generator: torch.Generator
     ) -> SampleBatch:
-        unembed = self.engine.weights.unembed
-        normed = self.engine.architecture.norm(streams[-1])
+        engine = self.engine
+        bias = engine.weights.unembed.bias
+        cap = engine.architecture.logit_cap
         shortlist = Shortlist.draw(
-            self._unembedding, unembed.bias, unembed(normed), self._shortlist, generator
+            self._unembedding, bias, engine.logits(streams[-1]), self._shortlist, generator, cap
         )
+        by_layer = dict(zip(self._layers, streams.bfloat16(), strict=True))
+        normed = engine.architecture.norm(streams[-1])
+        if cap is not None:
+            return SampleBatch(by_layer, shortlist, normed)
         with torch.enable_grad():
             # The gradient of logsumexp(logits(x)) is Σ pᵢuᵢ.
             log_normalizers = shortlist.logits(normed.requires_grad_()).logsumexp(-1)
             (expected_vectors,) = torch.autograd.grad(log_normalizers.sum(), normed)
-        by_layer = dict(zip(self._layers, streams.bfloat16(), strict=True))
         return SampleBatch(by_layer, shortlist, expected_vectors)
 
     @cached_property

@@ -146,7 +146,7 @@ def run_restored(
     for block in engine.blocks[start:]:
         n_branches = 1 + max(branch_of)
         is_last_block = block is engine.blocks[-1]
-        attention = block.attn_out(block.heads(stream, rows, only_scored=is_last_block).flatten(1))
+        attention = block.attention_output(block.heads(stream, rows, only_scored=is_last_block))
         if is_last_block:
             stream = stream[rows.scored]
             rows = clean.last_rows(n_branches)

@@ -32,7 +32,8 @@ def plain(network, weights, prompt, mask, means, full):
         if sublayer.kind == "heads":
             qkv, qkv_bias, out = weights[layer]
             projected = engine.architecture.norm(inputs) @ qkv + qkv_bias[:, None]
-            z = batch.attend(layer, *projected.transpose(0, 1).chunk(3, dim=1), only_scored=False)
+            rule = engine.architecture.attention_rule(layer)
+            z = batch.attend(layer, rule, *projected.transpose(0, 1).chunk(3, dim=1), only_scored=False)
             deviations.append((z - background.blocks[layer].z[rows]).transpose(0, 1) @ out)
         elif sublayer.kind == "mlp":
             deviations.append(

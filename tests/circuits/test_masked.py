@@ -52,7 +52,7 @@ def by_source(engine, graph, constants):
     return dict(zip(graph.sources, constants.split(source_widths(engine), dim=1), strict=True))
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "llama", "qwen3"])
 @pytest.mark.parametrize("ablation", ["cf", "mean"])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, architecture, ablation, sparse):
@@ -62,7 +62,7 @@ def test_gaps_and_edge_gradients_match_hooks_on_each_edge(load, architecture, ab
     graph = evaluator.network.graph
     means = statistics(engine).mean
     mask = random_mask(graph, len(PROMPTS), sparse=sparse)
-    grouped = architecture == "llama"
+    grouped = architecture in ("llama", "qwen3")
     if grouped:  # hooks cannot give two heads of a group different keys or values
         for heads in graph.sublayers[:-1:2]:
             keys_and_values = mask[:, heads.destinations][:, graph.n_heads :]

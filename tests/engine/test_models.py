@@ -33,11 +33,11 @@ def test_only_the_users_hooks_count_as_hooks(any_model):
         assert _has_hooks(any_model)
 
 
-def test_other_objects_and_half_precision_are_refused(model_folder):
+def test_other_objects_and_double_precision_are_refused(model_folder):
     with pytest.raises(ValueError, match="not a TransformerLens model"):
         checked_engine(torch.nn.Linear(2, 2))
-    with pytest.raises(ValueError, match="bfloat16"):
-        checked_engine(oa.load_model(model_folder(), "cpu").to(torch.bfloat16))
+    with pytest.raises(ValueError, match="float64"):
+        checked_engine(oa.load_model(model_folder(), "cpu").to(torch.float64))
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):
