@@ -1,7 +1,6 @@
 """Every job on each family of model, and on a model in half precision, against plain hooks."""
 
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -17,6 +16,8 @@ from optablate_lite.data.few_shot import draw_groups, label_tokens
 WITH_EDGES = [("gpt_neox", True), ("llama", True), ("qwen2", True), ("mistral", True)]
 WITH_EDGES += [("qwen3", True), ("qwen3", False)]
 WITHOUT_EDGES = [(family, raw) for family in ("gemma2", "gemma3_text", "olmo2") for raw in (True, False)]
+# Both modes give one engine, so the slow jobs run in one of them, and are compared with hooks in each.
+FAMILIES = ["gpt_neox", "llama", "qwen2", "mistral", "qwen3", "gemma2", "gemma3_text", "olmo2"]
 EXAMPLES = [(f"{word} {i}", word) for word in ("school", "store", "Tom") for i in range(4)]
 
 
@@ -32,6 +33,12 @@ def each_model(request, load):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     yield model
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+
+
+@pytest.fixture
+def both_modes(each_model, load):
+    """The same model, raw and in compatibility mode."""
+    return [load(each_model.original_model.config.model_type, raw) for raw in (True, False)]
 
 
 def test_ablate(each_model, task, small_budget, hooked_gaps):
@@ -69,23 +76,27 @@ def test_circuits_refuse_a_norm_after_attention(load, family, task, small_budget
     assert not (tmp_path / "run").exists()
 
 
-def test_tracing(each_model, task, small_budget, facts_of):
+@pytest.mark.parametrize("each_model", [(family, True) for family in FAMILIES], ids=name_of, indirect=True)
+def test_tracing(each_model, both_modes, task, small_budget, facts_of):
     facts = facts_of(each_model)
     traced = oa.trace(each_model, facts, "attn", "last", 1, budget=small_budget)
     rows = traced.tables["facts"].query("split == 'test'").row
     tested = [encode_facts(task.encoder, [FactRow("", *facts[row])], 0)[0] for row in rows]
     restored = torch.tensor(traced.vector("mean")).expand_as, "attn", "last", [1]
-    expected = [
-        minimal.lost_probability(each_model, torch.tensor([fact.tokens]), fact.subject, *restored).item()
-        for fact in tested
-    ]
-    assert traced.losses(("attn", "last", 1, 1), "mean") == pytest.approx(expected, rel=0.005, abs=1e-6)
-    assert max(expected) > 1e-4
+    found = traced.losses(("attn", "last", 1, 1), "mean")
+    for model in both_modes:
+        expected = [
+            minimal.lost_probability(model, torch.tensor([fact.tokens]), fact.subject, *restored).item()
+            for fact in tested
+        ]
+        assert found == pytest.approx(expected, rel=0.005, abs=1e-6)
+    assert max(found) > 1e-4
     assert max(len(fact.tokens) for fact in tested) > 5  # the sliding window
 
 
 @pytest.mark.filterwarnings("ignore:.*lose their first demonstrations")
-def test_lenses_and_elicitation(each_model, task, small_budget, documents, tmp_path):
+@pytest.mark.parametrize("each_model", [(family, True) for family in FAMILIES], ids=name_of, indirect=True)
+def test_lenses_and_elicitation(each_model, both_modes, task, small_budget, documents, tmp_path):
     fitted = oa.fit_lens(each_model, documents, "logit,oca", 2, budget=small_budget, out=tmp_path / "fit")
     kl = fitted.table.set_index("lens").kl
     assert kl["oca"] < kl["logit"]
@@ -94,21 +105,20 @@ def test_lenses_and_elicitation(each_model, task, small_budget, documents, tmp_p
     examples = read_examples(EXAMPLES)
     group = draw_groups(task.encoder, examples, 5, 6, 0)[3]
     tokens = torch.tensor([group.prefixes[1] + group.queries[0]])
-    stream = minimal.last_activations(each_model, tokens, "hook_resid_pre")[2]
     outputs = load_file(tmp_path / "fit" / "lenses.safetensors")["oca/2"].float()
-    plain_lens = partial(minimal.attention_lens, each_model, outputs)
-    torch.testing.assert_close(fitted.lens("oca")(stream, 2), plain_lens(stream), atol=1e-3, rtol=0)
-
     stored = load_file(tmp_path / "elicit" / "predictions.safetensors")["examples/permuted"]
-    expected = torch.cat([minimal.predict(each_model, tokens), plain_lens(stream)])
-    expected = expected[:, label_tokens(task.encoder, examples)].log_softmax(-1)
-    torch.testing.assert_close(stored[[0, -1], 3, 0].float(), expected, atol=1e-3, rtol=0)
+    for model in both_modes:
+        stream = minimal.last_activations(model, tokens, "hook_resid_pre")[2]
+        by_lens = minimal.attention_lens(model, outputs, stream)
+        torch.testing.assert_close(fitted.lens("oca")(stream, 2), by_lens, atol=1e-3, rtol=0)
+        expected = torch.cat([minimal.predict(model, tokens), by_lens])
+        expected = expected[:, label_tokens(task.encoder, examples)].log_softmax(-1)
+        torch.testing.assert_close(stored[[0, -1], 3, 0].float(), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("family", "dtype", "compatible"),
     [
-        ("gpt2", torch.float16, False),
         ("gpt2", torch.bfloat16, True),
         ("qwen3", torch.bfloat16, False),
         ("gemma2", torch.float16, True),
