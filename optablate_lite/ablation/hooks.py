@@ -168,7 +168,7 @@ class AblationHooks:
     @cached_property
     def _own_prompts(self) -> dict[Tokens, Prompt]:
         """The run's prompts, by their tokens alone and with their answers."""
-        task = self._binding and self._binding.task
+        task = self._binding.task if self._binding else None
         if task is None:
             return {}
         counts = self._manifest["samples"]

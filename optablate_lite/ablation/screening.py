@@ -369,8 +369,8 @@ class Screening:
 
     def _table(self, parts: Sequence[Moments]) -> pd.DataFrame:
         n = len(self.samples.test)
-        mean = sum(part.total.cpu().numpy() for part in parts) / n
-        mean_square = sum(part.squares.cpu().numpy() for part in parts) / n
+        mean = torch.stack([part.total for part in parts]).sum(0).cpu().numpy() / n
+        mean_square = torch.stack([part.squares for part in parts]).sum(0).cpu().numpy() / n
         stderr = np.sqrt((mean_square - mean**2).clip(min=0) / (n - 1 if n > 1 else np.nan))
         too_large = mean > TOO_LARGE
         if {"mean", "optimal"} <= set(self.methods):  # the constant was fitted to the mean's expansion

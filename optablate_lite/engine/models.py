@@ -13,7 +13,14 @@ from torch import Tensor
 from optablate_lite.engine.batch import Tokens, equal_length_indices, pack, spread_by_length
 from optablate_lite.engine.directions import OwnMember
 from optablate_lite.engine.identity import fixed_prompts, predictions
-from optablate_lite.engine.plain import AnyEngine, PlainEngine, PlainRun, all_modules, in_fp32, without_dropout
+from optablate_lite.engine.plain import (
+    AnyEngine,
+    PlainEngine,
+    PlainRun,
+    all_modules,
+    in_fp32,
+    without_dropout,
+)
 from optablate_lite.engine.targets import CleanRun, Member, Target, members
 from optablate_lite.engine.torch_internals import forward_hooks
 from optablate_lite.engine.torch_state import default_torch_state

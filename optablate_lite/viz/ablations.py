@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,7 +76,8 @@ def plot_gaps(gaps: pd.DataFrame, top: int = 20, unit: str = "nats", ax: Axes | 
         ax.errorbar(
             table[method], y, xerr=errors[method], fmt=style.marker, ms=4, c=style.color, label=style.label
         )
-    _mark_caveats(ax, gaps, components.get_indexer(gaps["component"]) + gaps["method"].map(offsets))
+    rows = {name: row for row, name in enumerate(components)}
+    _mark_caveats(ax, gaps, gaps["component"].map(rows) + gaps["method"].map(offsets))
     for row in range(0, len(table), 2):
         ax.axhspan(row - 0.5, row + 0.5, color=PALE, alpha=0.4, linewidth=0, zorder=0)
     _scale_gaps(ax, table, errors)
@@ -99,7 +101,7 @@ def _mark_caveats(ax: Axes, gaps: pd.DataFrame, y: pd.Series) -> None:
     for column, value, marker, label in CAVEATS:
         marked = gaps[column].isin([value]) if column in gaps else np.zeros(len(gaps), dtype=bool)
         if marked.any():
-            outline = {"c": "none", "edgecolors": INK, "linewidths": 0.8}
+            outline: dict[str, Any] = {"c": "none", "edgecolors": INK, "linewidths": 0.8}
             ax.scatter(gaps["gap"][marked], y[marked], s=120, marker=marker, zorder=4, label=label, **outline)
 
 
