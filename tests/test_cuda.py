@@ -73,6 +73,22 @@ def test_every_gap_is_the_same(models, small_budget, optimizer):
     assert gpu.gap[fitted].tolist() == pytest.approx(cpu.gap[fitted].tolist(), rel=0.02)
 
 
+@pytest.mark.parametrize("models", ["gpt2"], indirect=True)
+def test_places_neurons_directions_features_and_the_screen_are_the_same(models, small_budget, hooked_gaps):
+    def tables(model):
+        vectors = torch.eye(32, device=model.cfg.device)[:3]
+        features = oa.Features("blocks.1.hook_resid_pre", lambda x: (x @ vectors.T).relu(), vectors)
+        components = ["m1.n3", "m0@s2", oa.Direction("blocks.1.hook_mlp_out", vectors), features[1] @ "last"]
+        task = oa.ioi(model)
+        result = oa.ablate(model, task, components, "mean,cf", score_at="all", budget=small_budget)
+        screened = oa.screen(model, task, components, budget=small_budget)
+        hooked = [hooked_gaps(model, task.test[:1], result.hooks(each, "cf"))[0] for each in components]
+        return [*result.table.gap, *result.tables["metrics"].value, *screened.table.estimate, *hooked]
+
+    cpu, gpu = map(tables, models)
+    assert gpu == pytest.approx(cpu, rel=0.02, abs=1e-6)
+
+
 @pytest.mark.parametrize("method", ["optimal", "resample", "cf"])
 def test_a_run_from_the_processor_gives_hooks_on_the_gpu(models, small_budget, hooked_gaps, tmp_path, method):
     cpu, gpu = models
