@@ -12,7 +12,7 @@ from optablate_lite.data.facts import FactRow, encode_facts
 from optablate_lite.engine.batch import pack
 from optablate_lite.engine.layers import search_dtype
 from optablate_lite.engine.models import checked_engine
-from optablate_lite.experiments.request import as_experiment
+from optablate_lite.experiments.request import SAMPLES, as_experiment
 from optablate_lite.tracing.oat import lost_with
 from optablate_lite.tracing.restore import CleanFacts, Window
 
@@ -103,4 +103,46 @@ def test_a_search_uses_bf16_only_where_the_predictions_survive_it(real, task):
     assert (exact.exp() * (exact - rough)).sum(-1).mean() < 5e-3
     assert engine.search_dtype == (
         torch.float32 if real.cfg.model_name == PYTHIA else search_dtype(engine.device)
+    )
+
+
+@pytest.mark.parametrize("real", [PYTHIA], indirect=True)
+def test_a_trained_dictionarys_top_feature_has_the_gap_of_plain_hooks(real, small_budget):
+    point, generator = "blocks.2.hook_resid_pre", torch.Generator().manual_seed(0)
+    lines = (SAMPLES / "text.txt").read_text(encoding="utf-8").splitlines()[:24]
+    text = oa.Task.from_prompts(real, lines)
+    with torch.no_grad():
+        runs = [real.run_with_cache(text.tokenize(each.text), names_filter=point)[1] for each in text.train]
+    streams = torch.cat([cache[point][0, 1:] for cache in runs])
+    decoder = (torch.randn(64, streams.shape[1], generator=generator) / 20).requires_grad_()
+    adam = torch.optim.Adam([decoder], lr=0.003)
+    for _ in range(100):
+        adam.zero_grad()
+        values = (streams @ decoder.T).relu()
+        ((values @ decoder - streams).square().sum(1) + 0.3 * values.sum(1)).mean().backward()
+        adam.step()
+
+    features = oa.Features(point, lambda x: (x @ decoder.T).relu(), decoder, name="sae")
+    (top,) = oa.screen(real, text, features, "zero", score_at="all", budget=small_budget).top(1)
+    result = oa.ablate(real, text, top, "zero", score_at="all", budget=small_budget)
+    row = decoder[int(top.removeprefix("sae.f"))].detach()
+
+    def without(stream, hook):
+        stream[:, 1:] -= (stream[:, 1:] @ row).relu()[..., None] * row
+
+    tokens = text.tokenize(text.test[0].text)
+    with torch.no_grad():
+        runs = real(tokens), real.run_with_hooks(tokens, fwd_hooks=[(point, without)])
+    expected = minimal.kl_divergence(*runs)[0, 1:].mean().item()
+    assert result.losses(top, "zero")[0] == pytest.approx(expected, rel=0.005)
+    assert expected > 1e-3
+
+
+@pytest.mark.parametrize("real", [SMOLLM], indirect=True)
+def test_a_chat_has_the_templates_own_tokens_and_its_answer_no_space(real):
+    chats = [[{"role": "user", "content": f"What follows {number}?"}] for number in range(6)]
+    (prompt,) = oa.Task.from_prompts(real, chats[1:], test_prompts=chats[:1], test_answers=["One"]).test
+    written = real.tokenizer.apply_chat_template(chats[0], tokenize=False, add_generation_prompt=True)
+    assert [*prompt.tokens, *prompt.answer_tokens] == real.tokenizer.encode(
+        written + "One", add_special_tokens=False
     )

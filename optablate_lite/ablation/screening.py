@@ -51,7 +51,7 @@ from optablate_lite.engine.torch_state import default_torch_state
 from optablate_lite.engine.transformer import KeptRows, Site
 from optablate_lite.engine.weights import Model
 from optablate_lite.optimize.checkpoint import Checkpoint
-from optablate_lite.optimize.fisher import ridge_shifts
+from optablate_lite.optimize.fisher import Regressions
 from optablate_lite.runs.binding import bind
 from optablate_lite.runs.budget import Budget, resolve
 from optablate_lite.runs.folder import Contents
@@ -137,6 +137,11 @@ class Probed:
         by_row = (self.values - replacement).mul_(self.gradients).sum(-1)
         in_prompt = by_row.new_zeros(len(self.batch.grid), len(by_row)).scatter_(1, self.batch.grid, 1)
         return in_prompt @ by_row
+
+    def gradients_by_slot(self, slots: int) -> Float[Tensor, "member prompt unknown"]:
+        """Compute g for a shift of the constant in each slot but that of BOS."""
+        summed = sum_by_slot(self.gradients.flatten(1), self.batch, slots)[:, 1:]
+        return summed.unflatten(2, self.gradients.shape[1:]).permute(2, 0, 1, 3).flatten(2)
 
     def effects_of(self, constant: FamilyConstant) -> Float[Tensor, "prompt member"]:
         """Compute y for a constant."""
@@ -249,30 +254,29 @@ class Screening:
 
     def _fit(self, means: list[FamilyConstant], checkpoint: Checkpoint) -> list[FamilyConstant]:
         """Each group's best constants by the fast start's regression, where validation bears it out."""
-        sizes = [mean[1:].numel() for mean in means]
-        by_slot = 2 * self.fit_samples * sum(sizes) <= self.engine.memory_scale * SAMPLE_BYTES
+        needed = sum(
+            Regressions.nbytes(mean.shape[1], mean[1:, 0].numel(), self.fit_samples) for mean in means
+        )
+        by_slot = needed <= self.engine.memory_scale * SAMPLE_BYTES
         train = self.samples.train
         prompts = [train[number % len(train)] for number in range(self.fit_samples)]
-        gradients: list[list[Tensor]] = [[] for _ in self.groups]
-        effects: list[list[Tensor]] = [[] for _ in self.groups]
+        regressions = [Regressions() for _ in self.groups]
         seen = 0
         for batch, probed in self._probed(prompts, "fit"):
-            for index, (mean, each) in enumerate(zip(means, probed, strict=True)):
-                summed = sum_by_slot(each.gradients.flatten(1), each.batch, len(mean) if by_slot else 2)
-                g = summed[:, 1:].unflatten(2, mean.shape[1:])  # [prompt, slot, member, width]
-                gradients[index].append(g.bfloat16())
-                effects[index].append(each.effects_of(mean))
+            for regression, mean, each in zip(regressions, means, probed, strict=True):
+                g = each.gradients_by_slot(len(mean) if by_slot else 2)
+                regression.add(g, each.effects_of(mean).T)
             seen += len(batch)
             checkpoint.reached(seen / (len(prompts) + len(self.samples.validation)))
             if checkpoint.out_of_time():
                 break
 
         fitted = []
-        for mean in means:
-            g = torch.cat(gradients.pop(0)).permute(2, 0, 1, 3)  # [member, sample, slot, width]
-            shifts = ridge_shifts(g.flatten(2), torch.cat(effects.pop(0)).T, min(seen, len(train)))
-            by_member = shifts.unflatten(1, g.shape[2:]).transpose(0, 1)
+        for regression, mean in zip(regressions, means, strict=True):
+            shifts = regression.best_shifts(prompts=min(seen, len(train)))
+            by_member = shifts.unflatten(1, (-1, mean.shape[2])).transpose(0, 1)
             fitted.append(torch.cat([mean[:1], mean[1:] + by_member]))
+        del regressions  # and the samples that they hold
         return self._better(means, fitted)
 
     def _better(self, means: list[FamilyConstant], fitted: list[FamilyConstant]) -> list[FamilyConstant]:

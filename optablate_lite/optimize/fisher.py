@@ -21,6 +21,7 @@ from torch import Tensor
 
 # The ridge penalty, in units of one gradient's mean squared length. Chosen on IOI's validation prompts.
 RIDGE = 0.3
+_FEW_UNKNOWNS = 64
 _SMALLEST_RIDGE = 1e-25
 _NEGLIGIBLE = 1e-7  # an eigenvalue below this share of the largest is rounding error
 
@@ -132,20 +133,46 @@ def _expansion(vectors: Tensor, values: Tensor, moment: Tensor, squares: Tensor,
     )
 
 
-def ridge_shifts(
-    g: Float[Tensor, "member sample unknown"], y: Float[Tensor, "member sample"], prompts: int
-) -> Float[Tensor, "member unknown"]:
-    """Compute `Expansion.best_shift` for many members at once, without the eigenvectors that steps need.
+class Regressions:
+    """The regressions of many members side by side, for when only their best shifts are wanted.
 
-    That is d = (GᵀG + ρI)⁻¹Gᵀy or, which is the same and cheaper with few samples, Gᵀ(GGᵀ + ρI)⁻¹y.
+    A shift is d = (GᵀG + ρI)⁻¹Gᵀy, as in `Expansion.best_shift`. With few unknowns, only those sums are
+    kept. With many, the samples are, and the same d is found as Gᵀ(GGᵀ + ρI)⁻¹y.
     """
-    g = g.float()
-    samples, unknowns = g.shape[1:]
-    ridge = RIDGE * g.square().sum((1, 2)) / prompts
+
+    def __init__(self) -> None:
+        self._gram: Tensor | float = 0.0
+        self._moment: Tensor | float = 0.0
+        self._gradients: list[Tensor] = []
+        self._effects: list[Tensor] = []
+
+    @staticmethod
+    def nbytes(members: int, unknowns: int, samples: int) -> int:
+        """The memory that so many samples will take."""
+        return members * unknowns * (4 * unknowns if unknowns <= _FEW_UNKNOWNS else 2 * samples)
+
+    def add(self, g: Float[Tensor, "member sample unknown"], y: Float[Tensor, "member sample"]) -> None:
+        """Take in more samples."""
+        if g.shape[2] <= _FEW_UNKNOWNS:
+            self._gram += g.mT @ g
+            self._moment += g.mT @ y[..., None]
+        else:
+            self._gradients.append(g.bfloat16())
+            self._effects.append(y)
+
+    def best_shifts(self, prompts: int) -> Float[Tensor, "member unknown"]:
+        """Each member's d, if the samples came from so many different prompts."""
+        if not self._gradients:
+            return _ridge_solve(torch.as_tensor(self._gram), torch.as_tensor(self._moment), prompts)[..., 0]
+        g = torch.cat(self._gradients, dim=1).float()
+        y = torch.cat(self._effects, dim=1)
+        return (g.mT @ _ridge_solve(g @ g.mT, y[..., None], prompts))[..., 0]
+
+
+def _ridge_solve(gram: Tensor, right: Tensor, prompts: int) -> Tensor:
+    """Compute (gram + ρI)⁻¹ right for each member, where ρ = RIDGE · trace(gram) / prompts."""
+    ridge = RIDGE * gram.diagonal(dim1=1, dim2=2).sum(1) / prompts
     ridge = torch.where(ridge > _SMALLEST_RIDGE, ridge, 1.0)  # some neurons have no gradient at all
-    gram = g.mT @ g if unknowns <= samples else g @ g.mT
-    gram.diagonal(dim1=1, dim2=2).add_(ridge[:, None])
-    factor = torch.linalg.cholesky_ex(gram).L
-    if unknowns <= samples:
-        return torch.cholesky_solve(g.mT @ y[..., None], factor)[..., 0]
-    return (g.mT @ torch.cholesky_solve(y[..., None], factor))[..., 0]
+    damped = gram + ridge[:, None, None] * torch.eye(gram.shape[1], device=gram.device)
+    # Unlike `cholesky`, this lets a NaN through, for the job to report in its own words.
+    return torch.cholesky_solve(right, torch.linalg.cholesky_ex(damped).L)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import optablate_lite as oa
 from optablate_lite.ablation import screening
 from optablate_lite.cli import app
-from optablate_lite.optimize.fisher import SampleSums, expand_sums, ridge_shifts
+from optablate_lite.optimize.fisher import Regressions, SampleSums, expand_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore:For . component")
 VECTORS = torch.randn(5, 32, generator=torch.Generator().manual_seed(0)) / 6
@@ -42,15 +42,19 @@ def test_the_optimal_estimate_is_held_out_and_lower_than_the_means(model, task, 
     assert wide.optimal[top].tolist() == pytest.approx(gaps[top].tolist(), rel=0.4)
 
 
-@pytest.mark.parametrize("samples", [5, 40])
-def test_the_regression_for_many_members_is_the_fast_starts(samples):
+@pytest.mark.parametrize("unknowns", [9, 90])
+def test_the_regression_for_many_members_is_the_fast_starts(unknowns):
     generator = torch.Generator().manual_seed(0)
-    g, y = torch.randn(2, samples, 9, generator=generator), torch.randn(2, samples, generator=generator)
+    g = torch.randn(2, 40, unknowns, generator=generator).bfloat16().float()
+    y = torch.randn(2, 40, generator=generator)
     g[1] = 0
-    sums = SampleSums.empty(9, g.device)
+    sums = SampleSums.empty(unknowns, g.device)
     sums.add(g[0], y[0])
-    expected = torch.stack([expand_sums([sums]).best_shift(3), torch.zeros(9)])
-    torch.testing.assert_close(ridge_shifts(g, y, 3), expected, atol=1e-4, rtol=1e-3)
+    regressions = Regressions()
+    regressions.add(g[:, :7], y[:, :7])
+    regressions.add(g[:, 7:], y[:, 7:])
+    expected = torch.stack([expand_sums([sums]).best_shift(3), torch.zeros(unknowns)])
+    torch.testing.assert_close(regressions.best_shifts(3), expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_top_names_go_to_ablate_and_large_estimates_are_marked(model, task, small_budget, tmp_path):

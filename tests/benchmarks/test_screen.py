@@ -1,0 +1,49 @@
+"""The screen against exact gaps, and the memory of a loss that is scored at every token."""
+
+from pathlib import Path
+
+import optablate_lite as oa
+from optablate_lite.stats import rank_correlation
+
+DATA = Path(__file__).parents[2] / "data"
+
+
+def test_heads_and_mlps_against_the_stored_table(measure, tmp_path):
+    result, _, peak = measure("screen --task ioi", tmp_path)
+    estimates = result.wide()
+    stored = oa.load_run(DATA / "results/table1").wide().loc[estimates.index]
+    correlations = {method: rank_correlation(estimates[method], stored[method]) for method in estimates}
+    for method, correlation in correlations.items():
+        low, high = (estimates[method] / stored[method]).quantile([0.05, 0.95])
+        print(f"{method}: rank correlation {correlation:.3f}, estimate ÷ gap from {low:.2f} to {high:.2f}")
+    assert correlations["mean"] > 0.98
+    assert correlations["optimal"] > 0.96
+    assert peak < 4
+
+
+def test_every_neuron_against_the_top_ones_in_turn(measure, gpt2, tmp_path):
+    result, seconds, peak = measure("screen --task ioi --components m*.n*", tmp_path)
+    top = result.top(50, "mean")
+    gaps = oa.ablate(gpt2, oa.ioi(gpt2), top, "mean", metrics=[], progress=False).wide()["mean"]
+    close = (result.wide()["mean"][top] / gaps).between(0.5, 2).sum()
+    print(f"{close} of the top 50 estimates are within a factor of 2 of their gaps.")
+
+    one_a_layer = [f"m{layer}.n0" for layer in range(12)]
+    sample = oa.ablate(gpt2, oa.ioi(gpt2), one_a_layer, "mean", metrics=[], progress=False)
+    in_turn = 3072 * sample.manifest["compute"]["stages"]["score"]["seconds"]
+    print(f"In turn, by one method: {in_turn / 3600:.1f} hours, or {in_turn / seconds:,.0f} times as long.")
+    assert close >= 45
+    assert peak < 4
+
+
+def test_every_token_of_long_prompts(measure, gpt2, tmp_path, monkeypatch):
+    tokens = gpt2.tokenizer.encode((DATA / "samples/text.txt").read_text(encoding="utf-8").replace("\n", " "))
+    prompts = [gpt2.tokenizer.decode(tokens[start : start + 256]).strip() for start in range(1, 2001, 10)]
+    monkeypatch.chdir(tmp_path)
+    Path("long.txt").write_text("\n".join(prompts), encoding="utf-8")
+    command = (
+        "ablate --prompts long.txt --components a9.h9 --methods mean,optimal --score-at all --seconds 150"
+    )
+    result, _, peak = measure(command, tmp_path / "run")
+    assert set(result.table.n) == {50}
+    assert peak < 6
