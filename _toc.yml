@@ -24,10 +24,14 @@ parts:
     chapters:
       - file: book/12_your_model
       - file: book/13_scorecard
+  - caption: Beyond the paper
+    chapters:
+      - file: book/14_neurons
   - caption: Reference
     chapters:
       - file: book/reference/minimal
       - file: book/reference/python
+      - file: book/reference/components
       - file: book/reference/circuits
       - file: book/reference/tracing
       - file: book/reference/lenses

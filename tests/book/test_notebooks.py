@@ -49,7 +49,11 @@ def test_every_chapter_is_in_the_table_of_contents(chapter):
     assert f"book/{chapter.stem}" in (ROOT / "_toc.yml").read_text().split()
 
 
-@pytest.mark.parametrize("chapter", [c for c in CHAPTERS if c.stem[:2] <= "12"], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "chapter",
+    [c for c in CHAPTERS if c.stem[:2].isdigit() and "scorecard" not in c.stem],
+    ids=lambda path: path.stem,
+)
 def test_a_chapter_has_three_whole_exercises(chapter):
     cells = nbformat.read(chapter, as_version=4).cells
     checks = [i for i, cell in enumerate(cells) if "check" in cell.metadata.get("tags", [])]
