@@ -16,7 +16,7 @@ from optablate_lite.data.task import Prompt, stable_hash
 from optablate_lite.engine.batch import MAX_TOKENS, Batch, Tokens, private_keys
 from optablate_lite.engine.targets import Location, Member, all_components
 from optablate_lite.engine.transformer import Engine, KeptRows, Site
-from optablate_lite.optimize.checkpoint import Checkpoint
+from optablate_lite.optimize.checkpoint import Checkpoint, Tensors
 from optablate_lite.optimize.fisher import (
     Effects,
     Expansion,
@@ -43,6 +43,26 @@ class Gathered:
     sums: dict[str, SampleSums]
     kept: dict[str, KeptSamples]
     seen: int = 0
+
+    @staticmethod
+    def upgraded(tensors: Tensors) -> Tensors:
+        """Rename the tensors of a unit that release 0.1.0 saved, which named them MEMBER/FIELD."""
+        seen = tensors["seen"]
+        upgraded = {"seen": seen}
+        for path, tensor in tensors.items():
+            match path.split("/"):
+                case [name, "gram" | "moment" | "squares" as field]:
+                    upgraded |= {f"sums/{name}/{field}": tensor, f"sums/{name}/count": seen}
+                case [name, "rows"]:
+                    upgraded[f"kept/{name}/gradients"] = tensor
+                case [name, "targets"]:
+                    upgraded |= {
+                        f"kept/{name}/effects": tensor,
+                        f"kept/{name}/count": seen.clamp(max=len(tensor)),
+                    }
+                case _:
+                    upgraded[path] = tensor
+        return upgraded
 
 
 def spans(samples: int) -> list[range]:

@@ -67,9 +67,14 @@ class Output:
 
     @classmethod
     def load(cls, path: Path | None, kind: object, device: torch.device) -> Self | None:
-        """Read a value of this `kind`, or return None if it is absent or damaged and must be computed."""
+        """Read a value of this `kind`, or return None if it is absent or damaged and must be computed.
+
+        A kind whose tensors have been renamed since a release has a function `upgraded` for the old names.
+        """
         try:
             tensors, metadata = _read(path, device)
+            if hasattr(kind, "upgraded"):
+                tensors = kind.upgraded(tensors)
             return cls(from_tensors(kind, tensors), Cost(**json.loads(metadata["cost"])))
         except (KeyError, TypeError, ValueError):
             return None
