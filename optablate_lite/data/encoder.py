@@ -88,17 +88,14 @@ class Encoder:
         if not isinstance(prompt, list | tuple):
             require_short_text(prompt, where)  # type: ignore[arg-type]
             return str(prompt)
-        for message in prompt or [None]:
-            if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
-                raise ValueError(f"{where}: a chat is a list of messages, each with a 'role' and 'content'.")
-            require_short_text(message["content"], where)
+        messages = [_checked_message(message, where) for message in prompt or [None]]
         if not self.tokenizer.chat_template:
             raise ValueError(f"{where} is a chat, and this model has no chat template. Give it as text.")
-        goes_on = prompt[-1]["role"] == "assistant"
+        goes_on = messages[-1]["role"] == "assistant"
         try:
-            return str(
+            text = str(
                 self.tokenizer.apply_chat_template(
-                    list(prompt),
+                    messages,
                     tokenize=False,
                     add_generation_prompt=not goes_on,
                     continue_final_message=goes_on,
@@ -108,6 +105,14 @@ class Encoder:
             raise ValueError(
                 f"{where}: the model's chat template refuses these messages ({error})."
             ) from error
+        # Some templates skip a role that they do not know. They may cut an assistant's reasoning by design.
+        for message in messages:
+            if message["role"] != "assistant" and message["content"].strip() not in text:
+                raise ValueError(
+                    f"{where}: the model's chat template leaves out the message of the role "
+                    f"{message['role']!r}. Most know 'system', 'user' and 'assistant'."
+                )
+        return text
 
     def positions_of(self, text: str, span: Span) -> list[int]:
         """Return the positions, where BOS is 0, of the prompt's tokens that hold any of these characters."""
@@ -277,3 +282,11 @@ def _is_accent(character: str) -> bool:
 
 def _is_in_word(character: str) -> bool:
     return character.isalnum() or character == "_" or _is_accent(character)
+
+
+def _checked_message(message: object, where: str) -> dict[str, str]:
+    """Return a chat's message with its role in lower case, which is how templates name roles."""
+    if not isinstance(message, Mapping) or not {"role", "content"} <= set(message):
+        raise ValueError(f"{where}: a chat is a list of messages, each with a 'role' and 'content'.")
+    require_short_text(message["content"], where)
+    return {**message, "role": str(message["role"]).strip().lower()}

@@ -220,6 +220,16 @@ def test_chats_go_through_the_models_template(model, tmp_path, monkeypatch):
         assert [prompt.tokens for prompt in task.train] == [prompt.tokens for prompt in expected.train]
 
 
+def test_a_template_cannot_drop_a_message_unseen(model, task, monkeypatch):
+    template = "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
+    monkeypatch.setattr(model.tokenizer, "chat_template", template)
+    assert task.tokenize([{"role": "User ", "content": "Mary went"}]).equal(task.tokenize("Mary went"))
+    with pytest.raises(ValueError, match="leaves out the message of the role 'human'"):
+        task.tokenize([{"role": "human", "content": "Mary went"}])
+    with pytest.raises((TypeError, ValueError), match="The prompt"):
+        task.tokenize([{"role": "user", "content": None}])
+
+
 def test_generating_ablates_at_the_prompts_last_token_and_not_at_the_new_ones(model, task, small_budget):
     result = oa.ablate(model, task, "m0@last", "zero", budget=small_budget)
     tokens = task.tokenize("When Mary and John went to the")
