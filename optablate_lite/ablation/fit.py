@@ -67,7 +67,7 @@ class TrainingBatches:
     seed: int
     positions: Positions = LAST_TOKEN
     apart: bool = False  # whether each prompt needs a gradient of its own
-    cached: bool = True
+    cache_bytes: int = CACHE_BYTES
 
     @property
     def size(self) -> int:
@@ -76,7 +76,7 @@ class TrainingBatches:
 
     @cached_property
     def _cache(self) -> Cache[list[PromptBatch]]:
-        return Cache(self.engine.memory_scale * CACHE_BYTES if self.cached else 0)
+        return Cache(self.engine.memory_scale * self.cache_bytes)
 
     def __call__(self, step: int) -> list[PromptBatch]:
         """The step's prompts, in several parts if they are too long to back-propagate through at once."""

@@ -15,7 +15,14 @@ from torch import Tensor
 from optablate_lite.ablation import budgets, methods
 from optablate_lite.ablation.budgets import AblationBudget
 from optablate_lite.ablation.fast_start import FastStart, Gathered, expansion_of, gathered_bytes, spans
-from optablate_lite.ablation.fit import BATCH_SIZES, CANDIDATES, ConstantFitter, Fit, TrainingBatches
+from optablate_lite.ablation.fit import (
+    BATCH_SIZES,
+    CACHE_BYTES,
+    CANDIDATES,
+    ConstantFitter,
+    Fit,
+    TrainingBatches,
+)
 from optablate_lite.ablation.losses import (
     Loss,
     describe_loss,
@@ -84,6 +91,7 @@ METHODS: dict[str, Method] = {
 PAPER_METHODS = ("zero", "mean", "resample", "cf_mean", "optimal", "cf")  # any other runs only if it is named
 
 _MOST_PASSES = 8  # over a small training set, in the fast start; each pass draws new probes
+_FIT_BYTES = 1_500_000_000  # for what the fast start gathers and the cached training batches, together
 _FIT_STAGES = {"fast": "fit", "adam": "adam"}  # by optimiser
 # For a forecast. Most of a model's components need few steps, but those that a user picks out seldom do.
 _FEW_TARGETS = 12
@@ -325,7 +333,11 @@ class Sweep:
         )
         gathering = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
         gathered = list(runner.stage("start", Gathered, gathering).values())
-        exact_batches = self._batches(engine, "fast", first=self.start_samples)
+        bytes_left = _FIT_BYTES - gathered_bytes(engine, self.fast_targets, self.slots, self.start_samples)
+        exact_batches = replace(
+            self._batches(engine, "fast", first=self.start_samples),
+            cache_bytes=max(0, min(CACHE_BYTES, bytes_left)),
+        )
 
         def fit(component: Member, checkpoint: Checkpoint) -> Fit:
             expansion = expansion_of(component, gathered)
@@ -335,7 +347,7 @@ class Sweep:
                 if expansion.gap < budget.min_gap:
                     schedule = schedule.exactly(0)
                 if expansion.gap > (budget.low_precision_gap or math.inf):
-                    batches = replace(exact_batches, engine=engine.low_precision, cached=False)
+                    batches = replace(exact_batches, engine=engine.low_precision, cache_bytes=0)
             fitter = ConstantFitter(batches, validation, schedule)
             return fitter.from_fast_start(component, means[component], expansion, checkpoint)
 
