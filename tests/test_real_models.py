@@ -68,8 +68,8 @@ def test_a_trace_is_that_of_plain_hooks(real, task):
 
 def test_a_fitted_oca_lens_is_the_model_with_its_attention_hooked(real, task, small_budget, tmp_path):
     layer, tokens = real.cfg.n_layers - 2, torch.tensor([task.test[0].tokens])
-    texts = [prompt.text for prompt in oa.ioi(real).train[:200]]
-    documents = [". ".join(texts[i::20]) for i in range(20)]
+    texts = [prompt.text for prompt in oa.ioi(real).train[:600]]
+    documents = [". ".join(texts[i::60]) for i in range(60)]
     result = oa.fit_lens(real, documents, "mean,oca", layer, budget=small_budget, out=tmp_path)
     vectors = load_file(tmp_path / "lenses.safetensors")[f"oca/{layer}"].float()
     hooks = [

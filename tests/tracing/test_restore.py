@@ -64,11 +64,11 @@ def test_windows_share_rows_until_they_differ_and_no_restored_mlp_is_computed(mo
     corrupted = with_vector(engine, clean, engine.weights.embed[5])
     computed = []
 
-    def counted(block, stream, mlp=Block.mlp):
+    def counted(block, stream, neurons=Block.neurons):
         computed.append(len(stream))
-        return mlp(block, stream)
+        return neurons(block, stream)
 
-    monkeypatch.setattr(Block, "mlp", counted)
+    monkeypatch.setattr(Block, "neurons", counted)
     trace_grid(engine, clean, corrupted, [Window(("mlp",), "all_subject", range(stop)) for stop in (1, 2)])
     from_subject = len(fact.tokens) - fact.subject.start
     after_subject = len(fact.tokens) - fact.subject.stop
