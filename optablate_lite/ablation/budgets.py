@@ -24,8 +24,6 @@ class AblationBudget(TaskBudget):
     stepwise: Schedule | None = None  # for sets and plain hooks; by default, as many steps as Adam's
     # The start serves all components at once, so it pays to take this many samples for each, if that is more.
     start_samples_each: int | None = None
-    # In nats. Where the mean costs more, rounding is negligible, so training batches may run in bf16.
-    low_precision_gap: float | None = None
 
     def with_steps(self, steps: int) -> Self:
         fast = self.fast.exactly(steps)
@@ -49,7 +47,6 @@ BUDGETS = {
         adam=Schedule(10_000, check_every=250, plateau=ADAM_PLATEAU),
         stepwise=Schedule(2000, check_every=20, averaged=True, plateau=SET_PLATEAU),
         start_samples_each=77,
-        low_precision_gap=0.1,
         all_own_test_prompts=True,
     ),
     "quick": AblationBudget(

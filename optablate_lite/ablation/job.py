@@ -1,6 +1,5 @@
 """`ablate`, and the stages of its job: means, the fast start, a fit for each target, then scores."""
 
-import math
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
@@ -334,20 +333,17 @@ class Sweep:
         gathering = {span.start: partial(start.gather, span) for span in spans(self.start_samples)}
         gathered = list(runner.stage("start", Gathered, gathering).values())
         bytes_left = _FIT_BYTES - gathered_bytes(engine, self.fast_targets, self.slots, self.start_samples)
-        exact_batches = replace(
+        batches = replace(
             self._batches(engine, "fast", first=self.start_samples),
             cache_bytes=max(0, min(CACHE_BYTES, bytes_left)),
         )
 
         def fit(component: Member, checkpoint: Checkpoint) -> Fit:
             expansion = expansion_of(component, gathered)
-            batches = exact_batches
             schedule = budget.fast
-            if self.loss is kl_divergence:  # which is all that the expansion knows of
-                if expansion.gap < budget.min_gap:
-                    schedule = schedule.exactly(0)
-                if expansion.gap > (budget.low_precision_gap or math.inf):
-                    batches = replace(exact_batches, engine=engine.low_precision, cache_bytes=0)
+            # The expansion knows only of the KL divergence.
+            if self.loss is kl_divergence and expansion.gap < budget.min_gap:
+                schedule = schedule.exactly(0)
             fitter = ConstantFitter(batches, validation, schedule)
             return fitter.from_fast_start(component, means[component], expansion, checkpoint)
 

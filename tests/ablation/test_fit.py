@@ -129,20 +129,3 @@ def test_a_start_gathered_in_two_units_is_the_same_start(model, task, budget, mo
     monkeypatch.setattr(fast_start, "_ONE_UNIT", 0)
     assert fast_start.spans(150) == [range(60), range(60, 150)]
     assert starts() == pytest.approx(whole, rel=1e-4)
-
-
-def test_steps_in_low_precision_find_as_good_a_constant_and_its_gap_is_exact(
-    model, task, budget, hooked_gaps
-):
-    def fit(low_precision_gap):
-        steps = Schedule(40, 20, averaged=True)
-        chosen = budget(fast=steps, validation_prompts=240, low_precision_gap=low_precision_gap)
-        return oa.ablate(model, task, "m0", "optimal", constants="shared", budget=chosen)
-
-    exact = fit(None)
-    rounded = fit(1e-9)
-    assert rounded.table.winner[0] == "gradient_steps"
-    assert rounded.table.gap[0] == pytest.approx(exact.table.gap[0], rel=0.02)
-    assert rounded.losses("m0") == pytest.approx(
-        hooked_gaps(model, task.test[:6], rounded.hooks("m0")), rel=1e-3
-    )
