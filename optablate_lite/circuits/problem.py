@@ -24,7 +24,7 @@ from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.replacements import Background, SourceStatistics, source_statistics
 from optablate_lite.data.task import Prompt, Task, stable_hash
 from optablate_lite.engine.batch import Stream, pack
-from optablate_lite.engine.models import checked_engine
+from optablate_lite.engine.models import checked_engine, require_agreement
 from optablate_lite.engine.resources import GB, Cache, Footprint, Operations
 from optablate_lite.engine.transformer import Engine, LogProbs
 from optablate_lite.engine.weights import Model
@@ -176,7 +176,7 @@ class Setup:
         self, model: Model, task: Task, budget: CircuitBudget, seed: int, trains: bool = True
     ) -> None:
         self.checked_prompts = checked_prompts(model, task)
-        engine = checked_engine(model, self.checked_prompts)
+        engine = checked_engine(model)
         _require_edges(model, engine)
         architecture = engine.architecture
         self.budget = budget
@@ -188,6 +188,8 @@ class Setup:
         ordinary = Footprint.of(model, engine, self.checked_prompts)
         footprint = _masked_footprint(ordinary, self.graph, engine.d_model, trains)
         self.engine = within_memory(engine, footprint, budget)
+        # This comes last, since it takes long on the very prompts that are refused for their length.
+        require_agreement(model, engine, self.checked_prompts)
 
     # These three are made on first use, so that a cluster's workers make their own and are not sent them.
 

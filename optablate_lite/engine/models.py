@@ -115,31 +115,15 @@ def require_usable(model: Model) -> None:
 
 @torch.no_grad()
 def checked_engine(model: Model, prompts: Sequence[Tokens] = ()) -> Engine:
-    """Build an engine for `model`, and refuse it unless their predictions agree on the job's `prompts`.
-
-    A few prompts are enough, if the longest is among them. But a hook may act on any one token, so a model
-    that has hooks is compared on them all.
-    """
+    """Build an engine for `model`, and refuse it unless their predictions agree on the job's `prompts`."""
     require_usable(model)
-    refusal = (
-        f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
-        "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX, Llama, Qwen3, Gemma 2, Gemma 3 "
-        "or OLMo 2"
-    )
     try:
         engine = read_engine(model)
         fixed = fixed_prompts(engine)
         exact = predictions(engine, fixed)
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise Unsupported(f"{refusal}: its weights do not fit ({error}).") from error
-
-    checked = list(set(prompts)) if _has_hooks(model) else spread_by_length(prompts, CHECKED_PROMPTS)
-    with in_fp32(model):
-        differences = _differences(engine, model, [*fixed, *checked])
-    if not (differences.median() <= _MEDIAN_TOLERANCE and differences.max() <= _WORST_TOLERANCE):
-        raise Unsupported(
-            f"{refusal}: our predictions differ from its own by up to {differences.max():.2g} nats."
-        )
+        raise _unsupported(model, f"its weights do not fit ({error})") from error
+    require_agreement(model, engine, prompts)
 
     # Where this machine cannot try bf16, a cluster's workers must not use it either.
     if engine.search_dtype == torch.bfloat16:
@@ -147,6 +131,30 @@ def checked_engine(model: Model, prompts: Sequence[Tokens] = ()) -> Engine:
         if divergence(exact, rounded).mean() <= _BF16_TOLERANCE:
             return engine
     return replace(engine, weights=engine.weights.in_precision(torch.float32), bears_bf16=False)
+
+
+@torch.no_grad()
+def require_agreement(model: Model, engine: Engine, prompts: Sequence[Tokens]) -> None:
+    """Refuse an engine whose predictions are not the model's, on some fixed prompts and on these.
+
+    A few prompts are enough, if the longest is among them. But a hook may act on any one token, so a model
+    that has hooks is compared on them all.
+    """
+    checked = list(set(prompts)) if _has_hooks(model) else spread_by_length(prompts, CHECKED_PROMPTS)
+    with in_fp32(model):
+        differences = _differences(engine, model, [*fixed_prompts(engine), *checked])
+    if not (differences.median() <= _MEDIAN_TOLERANCE and differences.max() <= _WORST_TOLERANCE):
+        raise _unsupported(
+            model, f"our predictions differ from its own by up to {differences.max():.2g} nats"
+        )
+
+
+def _unsupported(model: Model, reason: str) -> Unsupported:
+    return Unsupported(
+        f"Only `ablate` can run {model.cfg.model_name}, a {type(model.original_model).__name__}. Either it "
+        "has hooks attached, or it is not in the style of GPT-2, GPT-NeoX, Llama, Qwen3, Gemma 2, Gemma 3 "
+        f"or OLMo 2: {reason}."
+    )
 
 
 @torch.no_grad()
