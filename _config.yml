@@ -45,7 +45,7 @@ sphinx:
     html_css_files: [book.css]
     html_theme_options:
       navbar_persistent: []
-    myst_heading_anchors: 3
+    myst_heading_anchors: 4
     # Sentences that a cell writes get maths and tables, like the rest of the prose.
     nb_render_markdown_format: myst
     nb_code_prompt_show: Show the code
