@@ -90,7 +90,7 @@ METHODS: dict[str, Method] = {
 PAPER_METHODS = ("zero", "mean", "resample", "cf_mean", "optimal", "cf")  # any other runs only if it is named
 
 _MOST_PASSES = 8  # over a small training set, in the fast start; each pass draws new probes
-_FIT_BYTES = 1_500_000_000  # for what the fast start gathers and the cached training batches, together
+_FIT_BYTES = 1_750_000_000  # for what the fast start gathers and the cached training batches, together
 _FIT_STAGES = {"fast": "fit", "adam": "adam"}  # by optimiser
 # For a forecast. Most of a model's components need few steps, but those that a user picks out seldom do.
 _FEW_TARGETS = 12
