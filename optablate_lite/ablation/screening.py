@@ -22,6 +22,7 @@ from torch.nn import functional
 
 from optablate_lite.ablation.budgets import SCREEN_BUDGETS, ScreenBudget
 from optablate_lite.ablation.fast_start import CHUNK, pack_apart, probe_batches, probe_run
+from optablate_lite.ablation.groups import FamilyConstant, Probed, grouped
 from optablate_lite.ablation.manifest import (
     as_flags,
     describe_targets,
@@ -33,8 +34,6 @@ from optablate_lite.ablation.methods import (
     count_slots,
     counterfactual,
     in_constant,
-    slots_of,
-    sum_by_slot,
     usual_constants,
 )
 from optablate_lite.ablation.positions import Positions
@@ -65,9 +64,6 @@ SAMPLE_BYTES = 700_000_000  # for the regression's samples; past this, a constan
 _MOST_PROBES = 8  # for one prompt, where there are few prompts
 _UNIT_PROMPTS = 210  # test prompts
 
-FamilyValues = Float[Tensor, "row member width"]
-FamilyConstant = Float[Tensor, "slot member width"]
-
 
 @default_torch_state()
 def screen(
@@ -97,55 +93,6 @@ def screen(
     screening = Screening(model, task, limits, components, methods, constants, score_at, seed)
     result = screening.job().run(out, progress, scheduler)
     return bind(result, model, task, screening.engine, dictionaries_of(screening.members))
-
-
-@dataclass(frozen=True)
-class Group:
-    """The members of one family that are ablated at the same place."""
-
-    members: Sequence[Member]
-    indices: Tensor | slice  # theirs, in the family
-    slots: int
-
-    @property
-    def first(self) -> Member:
-        """Any one member knows how to read them all."""
-        return self.members[0]
-
-    def values(self, activation: Tensor) -> FamilyValues:
-        """The members' values."""
-        return self.first.read_family(activation)[:, self.indices]
-
-    def gradients(self, gradient: Tensor, batch: Batch) -> FamilyValues:
-        """The members' gradients, with 0 at the rows that are not ablated."""
-        return (
-            self.first.family_gradient(gradient)[:, self.indices]
-            * self.first.ablated_rows(batch)[:, None, None]
-        )
-
-
-@dataclass(frozen=True)
-class Probed:
-    """A group's values and probe gradients on one batch."""
-
-    batch: Batch
-    values: FamilyValues
-    gradients: FamilyValues
-
-    def effects(self, replacement: FamilyValues | float) -> Float[Tensor, "prompt member"]:
-        """Compute y = Σ gᵀ(A − a) over each prompt's rows."""
-        by_row = (self.values - replacement).mul_(self.gradients).sum(-1)
-        in_prompt = by_row.new_zeros(len(self.batch.grid), len(by_row)).scatter_(1, self.batch.grid, 1)
-        return in_prompt @ by_row
-
-    def gradients_by_slot(self, slots: int) -> Float[Tensor, "member prompt unknown"]:
-        """Compute g for a shift of the constant in each slot but that of BOS."""
-        summed = sum_by_slot(self.gradients.flatten(1), self.batch, slots)[:, 1:]
-        return summed.unflatten(2, self.gradients.shape[1:]).permute(2, 0, 1, 3).flatten(2)
-
-    def effects_of(self, constant: FamilyConstant) -> Float[Tensor, "prompt member"]:
-        """Compute y for a constant."""
-        return self.effects(constant[self.batch.positions.clamp(max=len(constant) - 1)])
 
 
 @dataclass(frozen=True)
@@ -184,7 +131,7 @@ class Screening:
         slots = count_slots(constants, self.samples.donor.pool)
 
         engine = engine_for_members(model, self.members, prompts)
-        self.groups = _grouped(self.members, slots, engine.device)
+        self.groups = grouped(self.members, slots, engine.device)
         self.fit_samples = min(budget.fit_samples, _MOST_PROBES * len(self.samples.train))
         self.engine = within_memory(engine, Footprint.of(model, engine, prompts), budget)
 
@@ -412,24 +359,6 @@ def _single(targets: Sequence[Target]) -> list[Member]:
             raise ValueError(f"`screen` takes components one at a time. Give the set {target} to `ablate`.")
         members.append(target)
     return members
-
-
-def _grouped(members: Sequence[Member], slots: int, device: torch.device) -> list[Group]:
-    by_family: dict[Hashable, list[Member]] = {}
-    for member in members:
-        by_family.setdefault((member.family, member.at), []).append(member)
-    groups = []
-    for own in by_family.values():
-        indices = [member.family_index for member in own]
-        in_order = indices == list(range(len(own)))  # as a whole family is, which then needs no copy
-        groups.append(
-            Group(
-                own,
-                slice(len(own)) if in_order else torch.tensor(indices, device=device),
-                slots_of(own[0], slots),
-            )
-        )
-    return groups
 
 
 def _select_methods(names: str | Iterable[str] | None, task: Task) -> list[str]:
