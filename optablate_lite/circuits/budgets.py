@@ -197,9 +197,10 @@ BUDGETS = {
         train_prompts=72_000,
         attribution_prompts=960,
         acdc_prompts=30,
-        gates=_our_gates(1200, halving_steps=800, optimal_factor=1.5),
+        gates=_our_gates(600, halving_steps=400, optimal_factor=1.5),
         ranking=_ranking(120),
         constants=ConstantFit(_FOR_A_FIXED_CIRCUIT, Schedule(4800, check_every=400), fading=True),
+        edition=3,
     ),
     "paper": CircuitBudget(
         "paper",
