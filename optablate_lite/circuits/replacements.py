@@ -33,7 +33,7 @@ def source_widths(engine: Engine) -> list[int]:
     return [engine.d_model, *(component.width(architecture) for component in components)]
 
 
-def _sublayer_widths(engine: Engine) -> list[int]:
+def sublayer_widths(engine: Engine) -> list[int]:
     """How many of a slot's numbers belong to the input, and then to each layer's heads and to its MLP."""
     all_heads = engine.architecture.n_heads * engine.architecture.d_head
     return [engine.d_model, *[all_heads, engine.d_model] * engine.n_layers]
@@ -75,7 +75,7 @@ class Background:
     def of_constants(cls, engine: Engine, constants: Constants, prompts: Sequence[Tokens]) -> Self:
         """Add the constants up into a residual stream, which has a row for each slot."""
         architecture = engine.architecture
-        embedding, *outputs = constants.split(_sublayer_widths(engine), dim=1)
+        embedding, *outputs = constants.split(sublayer_widths(engine), dim=1)
         embedding = centred(embedding, architecture.rms_norm)
         stream = embedding
         blocks = []
@@ -131,7 +131,7 @@ def source_statistics(engine: Engine, prompts: Sequence[Tokens]) -> SourceStatis
     by_slot = sums[0]
     late = by_slot[min(_FIRST_LATE_POSITION, slots - 1) :].sum(0)
     first_moment, second_moment = mean(sums[:, 1:].sum(1))
-    variances = (second_moment - first_moment**2).clamp(min=0).split(_sublayer_widths(engine))
+    variances = (second_moment - first_moment**2).clamp(min=0).split(sublayer_widths(engine))
     return SourceStatistics(
         mean=mean(by_slot),
         start=mean(torch.stack([by_slot[0], late])),

@@ -15,7 +15,7 @@ import torch
 from optablate_lite.ablation.losses import kl_divergence
 from optablate_lite.circuits import scouting
 from optablate_lite.circuits.budgets import SEARCH_PLATEAU, GateSchedule
-from optablate_lite.circuits.constants import constant_gradients, constant_optimizer, with_shift
+from optablate_lite.circuits.constants import constant_gradients, constant_optimizer, with_shift, within_reach
 from optablate_lite.circuits.gates import (
     ExpectedSize,
     Gates,
@@ -32,6 +32,7 @@ from optablate_lite.circuits.gates import (
 from optablate_lite.circuits.graph import Graph, Scores
 from optablate_lite.circuits.masked import Mask
 from optablate_lite.circuits.problem import MaskedGradients, Problem
+from optablate_lite.circuits.replacements import sublayer_widths
 from optablate_lite.circuits.search import Frontier
 from optablate_lite.data.task import Prompt
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -221,6 +222,9 @@ class GateSearch:
         gradients = constant_gradients(steps, measured)
         step, self.optimizer_state = optimizer.update(gradients, self.optimizer_state, learned.shift)
         learned.shift = learned.shift - step
+        if steps.optimizer == "fast":
+            widths = sublayer_widths(self.problem.exact.network.engine)
+            learned.shift = within_reach(learned.shift, self.spread, widths)
         learned.shift_average = moving_average(learned.shift_average, learned.shift, _SHIFT_DECAY)
 
     def _update_gates(self, gradient: Logits, cost_slope: Logits) -> None:

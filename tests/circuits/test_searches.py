@@ -9,7 +9,7 @@ from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.circuits import walk
 from optablate_lite.circuits.acdc import acdc
 from optablate_lite.circuits.budgets import BUDGETS, ConstantFit, ConstantSteps, GateSchedule
-from optablate_lite.circuits.constants import RestartOnDivergence, fit_constants, with_shift
+from optablate_lite.circuits.constants import RestartOnDivergence, fit_constants, with_shift, within_reach
 from optablate_lite.circuits.eap import eap, eap_ig, keep_top
 from optablate_lite.circuits.gates import (
     ExpectedSize,
@@ -21,7 +21,7 @@ from optablate_lite.circuits.gates import (
 )
 from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.problem import Evaluator, Problem
-from optablate_lite.circuits.replacements import source_statistics
+from optablate_lite.circuits.replacements import source_statistics, sublayer_widths
 from optablate_lite.circuits.scouting import scouted_changes
 from optablate_lite.circuits.search import Curve, SearchInputs
 from optablate_lite.circuits.ugs import HardConcreteGates, UniformGates
@@ -384,6 +384,28 @@ def test_constants_recover_from_a_bad_start(planted, steps):
     assert prompts == (0, 450, 900)
     assert problem.validate(circuit, with_shift(problem.replacement, fitted.shift)) == min(gaps)
     assert min(gaps) < 0.1 * gaps[0]
+
+
+def test_only_a_sublayer_that_has_moved_too_far_is_scaled_back():
+    spread = torch.tensor([1.0, 10.0, 10.0, 0.0])
+    shift = torch.tensor([-4.0, 30.0, 0.0, 0.0])
+    torch.testing.assert_close(within_reach(shift, spread, [1, 2, 1]), torch.tensor([-2.5, 30.0, 0.0, 0.0]))
+
+
+def test_constants_neither_swell_nor_start_again_in_a_search(planted):
+    """One edge cannot do the task, so the constants take long steps, as they do over a long search."""
+    means = statistics(planted)
+    problem = replace(planted, replacement=means.start)
+    schedule = GateSchedule(100, 50, start_edges_per_source=None, constants=ConstantSteps("fast", 1.0))
+    ranking = problem.graph.parse(["input->logits"]).float()
+    watched = Watched()
+    GateSearch(problem, UniformGates(2), ranking, means.spread, [1], schedule, watched).run()
+
+    widths = sublayer_widths(problem.exact.network.engine)
+    shifts = torch.stack([step["learned/shift"] / means.spread for step in watched.steps])
+    moved = torch.stack([own.square().mean(1).sqrt() for own in shifts.split(widths, dim=1)], dim=1)
+    assert float(moved.max()) == pytest.approx(2.5)
+    assert moved.amax(1).min() > 0
 
 
 def test_a_restart_takes_the_shift_to_zero_and_leaves_a_fifth_of_each_later_step():
