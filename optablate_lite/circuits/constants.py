@@ -3,7 +3,6 @@
 What is fitted is a *shift* from where they start, as one flat vector over all the sources.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,7 +34,7 @@ def with_shift(start: Shifted, shift: Point) -> Shifted:
     return torch.cat([start[:1], start[1:] + shift]) if isinstance(start, Tensor) else start
 
 
-def within_reach(shift: Point, spread: Point, widths: Sequence[int]) -> Point:
+def within_reach(shift: Point, spread: Point, widths: list[int]) -> Point:
     """Scale each sublayer's shift down, if need be, to SEARCH_REACH times its spread.
 
     The gates' noise never fades, so in a search the constants wander wherever the gap is flat. Layer norm
@@ -45,7 +44,7 @@ def within_reach(shift: Point, spread: Point, widths: Sequence[int]) -> Point:
         widths: How many of the unknowns belong to each sublayer.
     """
     limited = []
-    for own_shift, own_spread in zip(shift.split(list(widths)), spread.split(list(widths)), strict=True):
+    for own_shift, own_spread in zip(shift.split(widths), spread.split(widths), strict=True):
         reach = SEARCH_REACH * own_spread.norm()
         length = own_shift.norm()
         limited.append(torch.where(length > reach, own_shift * (reach / length), own_shift))

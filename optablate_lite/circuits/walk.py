@@ -222,7 +222,7 @@ class GateSearch:
         gradients = constant_gradients(steps, measured)
         step, self.optimizer_state = optimizer.update(gradients, self.optimizer_state, learned.shift)
         learned.shift = learned.shift - step
-        if steps.optimizer == "fast":
+        if steps.optimizer == "fast":  # Adam takes the paper's steps, which have no limit
             widths = sublayer_widths(self.problem.exact.network.engine)
             learned.shift = within_reach(learned.shift, self.spread, widths)
         learned.shift_average = moving_average(learned.shift_average, learned.shift, _SHIFT_DECAY)
