@@ -22,7 +22,6 @@ from optablate_lite.optimize.whitening import WhitenedFisher, WhitenedFisherStat
 from optablate_lite.stats import clearly_lower
 
 DIVERGENCE_LIMIT = 10  # times the spread of all the sources together
-SEARCH_REACH = 2.5  # times a sublayer's spread, which is about how far a good circuit's constants move
 RESTART_RATE = 0.2  # the share of its rate that a fit keeps at each restart
 _DAMPING = 0.0005
 
@@ -32,23 +31,6 @@ Shifted = TypeVar("Shifted", Tensor, Replacement)
 def with_shift(start: Shifted, shift: Point) -> Shifted:
     """Move constants by `shift`, at every position but BOS. Donors have nothing to move."""
     return torch.cat([start[:1], start[1:] + shift]) if isinstance(start, Tensor) else start
-
-
-def within_reach(shift: Point, spread: Point, widths: list[int]) -> Point:
-    """Scale each sublayer's shift down, if need be, to SEARCH_REACH times its spread.
-
-    The gates' noise never fades, so in a search the constants wander wherever the gap is flat. Layer norm
-    hides their growth, and after some thousand steps they would drown the circuit's edges.
-
-    Args:
-        widths: How many of the unknowns belong to each sublayer.
-    """
-    limited = []
-    for own_shift, own_spread in zip(shift.split(widths), spread.split(widths), strict=True):
-        reach = SEARCH_REACH * own_spread.norm()
-        length = own_shift.norm()
-        limited.append(torch.where(length > reach, own_shift * (reach / length), own_shift))
-    return torch.cat(limited)
 
 
 @dataclass(frozen=True)

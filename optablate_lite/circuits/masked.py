@@ -14,15 +14,15 @@ numbers sooner, by leaving out what a mask makes needless.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from optablate_lite.ablation.methods import Replacement
 from optablate_lite.circuits.graph import Circuit, Scores, Sublayer
 from optablate_lite.circuits.network import Network
-from optablate_lite.circuits.replacements import Background
+from optablate_lite.circuits.replacements import Background, Carried
 from optablate_lite.data.task import Prompt
 from optablate_lite.engine.batch import Stream, pack
 from optablate_lite.engine.resources import Cache
@@ -30,6 +30,13 @@ from optablate_lite.engine.transformer import LogProbs
 
 Mask = Float[Tensor, "prompt destination source"]  # each edge's α
 ByNode = Float[Tensor, "prompt node pos d_model"]
+
+
+class WeightedDeviations(NamedTuple):
+    """Sums over the tokens after BOS. A token's weight is the length of the gradient at its deviation."""
+
+    sums: Float[Tensor, "source d_model"]  # Σ weight · deviation
+    weights: Float[Tensor, " source"]  # Σ weight
 
 
 class MaskedRun(ABC):
@@ -75,6 +82,10 @@ class MaskedRun(ABC):
         """
 
     @abstractmethod
+    def weighted_deviations(self) -> WeightedDeviations:
+        """After `backward`, add up each source's deviations where the loss depends on them."""
+
+    @abstractmethod
     def _back_from(self, final_gradient: Stream) -> None:
         """Carry the gradient from `logits` to every other destination."""
 
@@ -94,7 +105,7 @@ class DenseRun(MaskedRun):
         self,
         network: Network,
         prompts: Sequence[Prompt],
-        replacement: Replacement,
+        replacement: Carried,
         cache: Cache[Background] | None = None,
     ) -> None:
         engine = network.engine
@@ -124,6 +135,11 @@ class DenseRun(MaskedRun):
     def edge_gradients(self, wanted: Circuit, deviations: Tensor | None = None) -> Scores:
         deviations = self.deviations if deviations is None else deviations
         return (self._gradients.flatten(2) @ deviations.flatten(2).mT) * wanted
+
+    def weighted_deviations(self) -> WeightedDeviations:
+        weights = _mix(self._mask.mT, self._gradients)[:, :, 1:].norm(dim=-1)
+        sums = (weights[:, :, None] @ self.deviations[:, :, 1:]).sum((0, 2))
+        return WeightedDeviations(sums, weights.sum((0, 2)))
 
     def _back_from(self, final_gradient: Stream) -> None:
         n_prompts, *width = self._input_deviation.shape

@@ -12,6 +12,9 @@ from optablate_lite.circuits.graph import Graph
 from optablate_lite.engine.layers import ACTIVATIONS
 from optablate_lite.engine.transformer import Engine
 
+# Of a head's strongest direction. Inverting fainter ones would magnify bf16's rounding too much.
+_FAINTEST = 0.01
+
 
 class HeadWeights(NamedTuple):
     """One layer's attention, head by head."""
@@ -61,6 +64,20 @@ class Network:
         """The transposes of their matrices, which are made only if a gradient is wanted."""
         layers = map(self.head_weights, range(self.engine.n_layers))
         return [(NodeMatrices(each.qkv.mT), NodeMatrices(each.out.mT)) for each in layers]
+
+    def as_constants(self, written: Float[Tensor, "source d_model"]) -> Float[Tensor, " unknown"]:
+        """The constants with which the sources would write these vectors. A head's is its z, before W_O."""
+        constants = [written[0]]
+        for sublayer in self.graph.sublayers[:-1]:
+            own = written[sublayer.nodes]
+            if sublayer.kind == "heads":
+                own = torch.einsum("hm,hmz->hz", own, self._inverse_head_outs[sublayer.layer])
+            constants.append(own.flatten())
+        return torch.cat(constants)
+
+    @cached_property
+    def _inverse_head_outs(self) -> list[Float[Tensor, "head d_model d_head"]]:
+        return [torch.linalg.pinv(block.head_out.float(), rtol=_FAINTEST) for block in self.engine.blocks]
 
     @cached_property
     def activation_table(self) -> Int[Tensor, " bits"]:

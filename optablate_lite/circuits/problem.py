@@ -20,9 +20,15 @@ from optablate_lite.arguments import choose
 from optablate_lite.circuits.budgets import CircuitBudget
 from optablate_lite.circuits.graph import Circuit, Graph, Scores
 from optablate_lite.circuits.losses import as_large_as_kl, select_loss
-from optablate_lite.circuits.masked import DenseRun, Mask, MaskedRun
+from optablate_lite.circuits.masked import DenseRun, Mask, MaskedRun, WeightedDeviations
 from optablate_lite.circuits.network import Network
-from optablate_lite.circuits.replacements import Background, SourceStatistics, source_statistics
+from optablate_lite.circuits.replacements import (
+    Background,
+    Biased,
+    Carried,
+    SourceStatistics,
+    source_statistics,
+)
 from optablate_lite.circuits.sparse import SparseRun
 from optablate_lite.data.task import Prompt, Task, stable_hash
 from optablate_lite.engine.batch import Stream, pack
@@ -50,7 +56,8 @@ class MaskedGradients:
 
     gaps: Gaps
     edges: Scores  # ∂gap/∂α
-    constants: Float[Tensor, "prompt unknown"]
+    constants: Float[Tensor, "prompt unknown"]  # or the biases', where there are any
+    deviations: Sequence[WeightedDeviations] = ()  # where there are biases, for each part of the prompts
 
 
 class Evaluator:
@@ -72,7 +79,7 @@ class Evaluator:
         return (slice(start, start + size) for start in range(0, len(prompts), size))
 
     def run(
-        self, prompts: Sequence[Prompt], replacement: Replacement, edges: Circuit, keep_donors: bool = False
+        self, prompts: Sequence[Prompt], replacement: Carried, edges: Circuit, keep_donors: bool = False
     ) -> MaskedRun:
         """Start the kind of run that suits the device, for masks that keep no more than these `edges`."""
         cache = self._donor_runs if keep_donors else None
@@ -96,13 +103,13 @@ class Evaluator:
         return loss_gap(self.loss, self.full(prompts), ablated, prompts)
 
     @torch.no_grad()
-    def predict(self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Replacement) -> LogProbs:
+    def predict(self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Carried) -> LogProbs:
         """The predictions for one of the `parts`, with every edge outside the circuit ablated."""
         run = self.run(prompts, replacement, circuit, keep_donors=True)
         return run.forward(circuit.float().expand(len(prompts), -1, -1))
 
     @torch.no_grad()
-    def gaps(self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Replacement) -> Gaps:
+    def gaps(self, prompts: Sequence[Prompt], circuit: Circuit, replacement: Carried) -> Gaps:
         """Each prompt's loss gap, with every edge outside the circuit ablated."""
         gaps = []
         for part in self.parts(prompts):
@@ -114,7 +121,7 @@ class Evaluator:
         self,
         prompts: Sequence[Prompt],
         mask: Mask,
-        replacement: Replacement,
+        replacement: Carried,
         edges: Circuit | None = None,
         constants: bool = False,
     ) -> MaskedGradients:
@@ -123,25 +130,29 @@ class Evaluator:
         Args:
             edges: Those whose gradients each prompt wants. On a CPU, an edge gets 0 unless
                 that prompt's mask calls for both its ends.
-            constants: Whether their gradients are wanted. None comes through a partly kept edge, since that
-                would bias them.
+            constants: Whether their gradients are wanted. None comes through a partly kept edge, since they
+                would learn to lean on its value. Biases take theirs through every edge.
         """
         gaps = []
         at_edges = []
         at_constants = []
+        deviations = []
         empty = mask.new_empty(0)
+        carrying = torch.ones_like(mask, dtype=torch.bool) if isinstance(replacement, Biased) else mask == 0
         for part in self.parts(prompts):
             run = self.run(prompts[part], replacement, mask[part] > 0)
             part_gaps = self.measure(prompts[part], run.forward(mask[part]))
             run.backward(part_gaps)
             gaps.append(part_gaps.detach())
             at_edges.append(empty if edges is None else run.edge_gradients(edges[part]))
-            at_constants.append(run.constant_gradients(mask[part] == 0) if constants else empty)
-        return MaskedGradients(torch.cat(gaps), torch.cat(at_edges), torch.cat(at_constants))
+            at_constants.append(run.constant_gradients(carrying[part]) if constants else empty)
+            if isinstance(replacement, Biased):
+                deviations.append(run.weighted_deviations())
+        return MaskedGradients(torch.cat(gaps), torch.cat(at_edges), torch.cat(at_constants), deviations)
 
     @torch.enable_grad()
     def fisher(
-        self, prompts: Sequence[Prompt], mask: Mask, replacement: Replacement, generator: torch.Generator
+        self, prompts: Sequence[Prompt], mask: Mask, replacement: Carried, generator: torch.Generator
     ) -> Scores:
         """Estimate the Fisher information of each edge's α under these masks: mean (∂probe/∂α)²."""
         possible = self.network.graph.possible
@@ -181,7 +192,7 @@ class Problem:
         """The source of a step's random draws, which depends on no earlier step."""
         return torch.Generator().manual_seed(stable_hash(self.seed, purpose, step))
 
-    def validate(self, circuit: Circuit, replacement: Replacement | None = None) -> float:
+    def validate(self, circuit: Circuit, replacement: Carried | None = None) -> float:
         """A circuit's mean gap on the validation prompts, by default under the problem's own replacement."""
         replacement = self.replacement if replacement is None else replacement
         return float(self.exact.gaps(self.validation, circuit, replacement).mean())

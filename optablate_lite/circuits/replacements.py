@@ -5,7 +5,7 @@ holds the sources side by side: the input's value, and then for each layer its h
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -40,10 +40,25 @@ def sublayer_widths(engine: Engine) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Biased:
+    """Constants, and for each source a bias that all its edges carry, whether they are kept or ablated.
+
+    Only a search uses biases, and `following.py` says why.
+    """
+
+    constants: Constants
+    biases: Constants
+
+
+Carried = Replacement | Biased  # what a masked run's edges carry, apart from their sources' values
+
+
+@dataclass(frozen=True)
 class Background:
     """The run in which every edge is ablated, so that every source writes its replacement."""
 
     embedding: Stream
+    first_stream: Stream  # which differs from the embedding only by its bias
     blocks: list[Activations]
     grid: Int[Tensor, "prompt pos"]  # the background's row for each position of the masked prompts
 
@@ -52,12 +67,15 @@ class Background:
         cls,
         engine: Engine,
         prompts: Sequence[Prompt],
-        replacement: Replacement,
+        replacement: Carried,
         cache: Cache[Self] | None = None,
     ) -> Self:
         """The background of these prompts. A `cache` keeps the runs of donors."""
+        tokens = [prompt.tokens for prompt in prompts]
         if isinstance(replacement, Tensor):
-            return cls.of_constants(engine, replacement, [prompt.tokens for prompt in prompts])
+            return cls.of_constants(engine, replacement, tokens)
+        if isinstance(replacement, Biased):
+            return cls.of_biased(engine, replacement, tokens)
         donors = tuple(map(replacement, prompts))
         run = partial(cls.of_donors, engine, donors)
         return run() if cache is None else cache.get(donors, run)
@@ -69,7 +87,7 @@ class Background:
         embedding = engine.embed(donor_batch)
         blocks: list[Activations] = []
         engine.run(donor_batch, embedding, stop=engine.n_layers, record=blocks.append)
-        return cls(embedding, blocks, donor_batch.grid)
+        return cls(embedding, embedding, blocks, donor_batch.grid)
 
     @classmethod
     def of_constants(cls, engine: Engine, constants: Constants, prompts: Sequence[Tokens]) -> Self:
@@ -84,7 +102,18 @@ class Background:
             mid, _, stream = block.join(stream, block.attn_out(z), mlp.expand_as)
             blocks.append(Activations(z.unflatten(1, (architecture.n_heads, -1)), mid, mlp, stream))
         slots = torch.arange(max(map(len, prompts)), device=engine.device).clamp(max=len(constants) - 1)
-        return cls(embedding, blocks, slots.expand(len(prompts), -1))
+        return cls(embedding, embedding, blocks, slots.expand(len(prompts), -1))
+
+    @classmethod
+    def of_biased(cls, engine: Engine, biased: Biased, prompts: Sequence[Tokens]) -> Self:
+        """The streams have the biases and the sources' replacements do not, so no kept edge takes one out."""
+        plain = cls.of_constants(engine, biased.constants, prompts)
+        streams = cls.of_constants(engine, biased.constants + biased.biases, prompts)
+        blocks = [
+            replace(block, mid=stream.mid, post=stream.post)
+            for block, stream in zip(plain.blocks, streams.blocks, strict=True)
+        ]
+        return cls(plain.embedding, streams.first_stream, blocks, plain.grid)
 
     @property
     def nbytes(self) -> int:
@@ -95,7 +124,7 @@ class Background:
         """The residual stream that a sublayer reads in this run."""
         if sublayer.kind == "mlp" and not parallel:
             return self.blocks[sublayer.layer].mid
-        return self.blocks[sublayer.layer - 1].post if sublayer.layer else self.embedding
+        return self.blocks[sublayer.layer - 1].post if sublayer.layer else self.first_stream
 
     def values(self) -> Float[Tensor, "row unknown"]:
         """Every source's replacement at each of the background's rows."""

@@ -20,10 +20,10 @@ from optablate_lite.ablation.methods import Replacement
 from optablate_lite.circuits import kernels
 from optablate_lite.circuits.cells import Cells, CellVectors, Layout
 from optablate_lite.circuits.graph import Circuit, Scores, Sublayer
-from optablate_lite.circuits.masked import Mask, MaskedRun
+from optablate_lite.circuits.masked import Mask, MaskedRun, WeightedDeviations
 from optablate_lite.circuits.network import Network
 from optablate_lite.circuits.passes import SublayerPass, pass_for
-from optablate_lite.circuits.replacements import Background
+from optablate_lite.circuits.replacements import Background, Biased, Carried
 from optablate_lite.data.task import Prompt
 from optablate_lite.engine.batch import Stream, Tokens
 from optablate_lite.engine.resources import Cache
@@ -44,13 +44,13 @@ class SparseRun(MaskedRun):
         self,
         network: Network,
         prompts: Sequence[Prompt],
-        replacement: Replacement,
+        replacement: Carried,
         edges: Circuit,
         cache: Cache[Background] | None = None,
     ) -> None:
         engine = network.engine
         tokens = [prompt.tokens for prompt in prompts]
-        if isinstance(replacement, Tensor):
+        if isinstance(replacement, Tensor | Biased):
             shared = [1] * len(prompts)
         else:
             shared = [_common_opening(prompt.tokens, replacement(prompt)) for prompt in prompts]
@@ -92,6 +92,16 @@ class SparseRun(MaskedRun):
                 dots[prompt, destinations[:, None], sources] += products
         return dots * wanted
 
+    def weighted_deviations(self) -> WeightedDeviations:
+        cells = self._layout.sources
+        weights = self._deviation_gradients(cells, first_source=0).float().norm(dim=1)
+        weighted = weights[:, None] * self.deviations[cells.span]
+        n_sources = len(cells.numbers)
+        return WeightedDeviations(
+            sums=torch.zeros(n_sources, weighted.shape[1]).index_add_(0, cells.nodes, weighted),
+            weights=torch.zeros(n_sources).index_add_(0, cells.nodes, weights),
+        )
+
     def _gathered(self, buffer: CellVectors, cells: Cells, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The nodes that have cells at these rows, and each one's vectors laid end to end.
 
@@ -103,17 +113,22 @@ class SparseRun(MaskedRun):
         return nodes, functional.embedding(padded, buffer).flatten(1)
 
     def _back_from(self, final_gradient: Stream) -> None:
-        layout = self._layout
         gradients = self._at_destinations
         gradients[-len(final_gradient) :] = final_gradient
         for each in reversed(self._passes):
-            writes = each.writes.from_one()
-            outgoing = self.network.scratch("deviation gradients", writes.span.stop)
-            cells = (layout.destinations.numbers, writes.numbers)
-            kernels.sum_gradients(
-                self._mask, each.sublayer.nodes.start, layout.owners, *cells, gradients, outgoing
-            )
-            each.backward(outgoing[writes.span], gradients[each.reads.span])
+            outgoing = self._deviation_gradients(each.writes, each.sublayer.nodes.start)
+            each.backward(outgoing, gradients[each.reads.span])
+
+    def _deviation_gradients(self, cells: Cells, first_source: int) -> CellVectors:
+        """The gradients at these cells of some sources, once every later destination has its own."""
+        layout = self._layout
+        cells = cells.from_one()
+        outgoing = self.network.scratch("deviation gradients", cells.span.stop)
+        numbers = (layout.destinations.numbers, cells.numbers)
+        kernels.sum_gradients(
+            self._mask, first_source, layout.owners, *numbers, self._at_destinations, outgoing
+        )
+        return outgoing[cells.span]
 
     def _sum_gradients(self, edges: Circuit) -> Float[Tensor, "prompt source d_model"]:
         numbers = self._layout.destinations.numbers

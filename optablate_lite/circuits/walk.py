@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from optablate_lite.ablation.losses import kl_divergence
-from optablate_lite.circuits import scouting
+from optablate_lite.circuits import following, scouting
 from optablate_lite.circuits.budgets import SEARCH_PLATEAU, GateSchedule
-from optablate_lite.circuits.constants import constant_gradients, constant_optimizer, with_shift, within_reach
+from optablate_lite.circuits.constants import constant_gradients, constant_optimizer, with_shift
 from optablate_lite.circuits.gates import (
     ExpectedSize,
     Gates,
@@ -32,7 +32,7 @@ from optablate_lite.circuits.gates import (
 from optablate_lite.circuits.graph import Graph, Scores
 from optablate_lite.circuits.masked import Mask
 from optablate_lite.circuits.problem import MaskedGradients, Problem
-from optablate_lite.circuits.replacements import sublayer_widths
+from optablate_lite.circuits.replacements import Carried, sublayer_widths
 from optablate_lite.circuits.search import Frontier
 from optablate_lite.data.task import Prompt
 from optablate_lite.optimize.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ _ADAM_EPSILON = 1e-15  # most edges' gradients are far below the usual ε
 _MIN_HORIZON = 5  # steps, over which a miss of the size is mended
 _TRADING_SHARE = 0.3  # of a size's time, which a search with a time limit keeps for after it has shrunk
 _SETTLING_SHARE = 0.1  # of a schedule's `steps`
-_SHIFT_DECAY = 0.97  # of the moving average of the constants, under which circuits are compared
+_TRAINED_DECAY = 0.97  # of the moving average of the biases or constants, under which circuits are compared
 _MAX_CHECKS = 16  # of one size that is held until it converges
 
 
@@ -66,8 +66,10 @@ class Learned:
 
     gates: GateState
     curvatures: Logits  # for scouting
-    shift: Point  # of the constants, which stays 0 unless the schedule trains them
-    shift_average: Point
+    # These three stay 0 unless the schedule trains constants.
+    trained: Point  # by gradient steps: the biases or, under the paper's schedule, the constants' shift
+    trained_average: Point
+    followed: Point  # where there are biases, the constants' shift towards their sources' means
     steps: int = 0
 
 
@@ -173,7 +175,7 @@ class GateSearch:
         measured = self.problem.low_precision.gradients(
             prompts,
             mask,
-            with_shift(self.problem.replacement, learned.shift),
+            self._carried(learned.trained),
             edges=wanted if warmed_up else None,
             constants=schedule.constants is not None,
         )
@@ -208,7 +210,7 @@ class GateSearch:
         earlier_probes, steps_since = divmod(learned.gates.adam.count, scouting.PROBE_EVERY)
         if steps_since or problem.exact.loss is not kl_divergence:
             return
-        replacement = with_shift(problem.replacement, learned.shift)
+        replacement = self._carried(learned.trained)
         generator = problem.generator(self.walk.steps_taken, "probe")
         measured = problem.graph.values(problem.low_precision.fisher(prompts, mask, replacement, generator))
         learned.curvatures = scouting.updated_curvatures(learned.curvatures, measured, earlier_probes)
@@ -220,12 +222,22 @@ class GateSearch:
         learned = self.learned
         optimizer = constant_optimizer(steps, self.spread, self._rate_share)
         gradients = constant_gradients(steps, measured)
-        step, self.optimizer_state = optimizer.update(gradients, self.optimizer_state, learned.shift)
-        learned.shift = learned.shift - step
-        if steps.optimizer == "fast":  # Adam takes the paper's steps, which have no limit
-            widths = sublayer_widths(self.problem.exact.network.engine)
-            learned.shift = within_reach(learned.shift, self.spread, widths)
-        learned.shift_average = moving_average(learned.shift_average, learned.shift, _SHIFT_DECAY)
+        step, self.optimizer_state = optimizer.update(gradients, self.optimizer_state, learned.trained)
+        learned.trained = learned.trained - step
+        if self._has_biases:
+            network = self.problem.exact.network
+            widths = sublayer_widths(network.engine)
+            learned.trained = following.within_reach(learned.trained, self.spread, widths)
+            learned.followed = learned.followed + following.step_towards_sources(network, measured.deviations)
+        learned.trained_average = moving_average(learned.trained_average, learned.trained, _TRAINED_DECAY)
+
+    def _carried(self, trained: Point) -> Carried:
+        """What the edges carry, with these values for whatever the gradient steps train."""
+        start = self.problem.replacement
+        if self._has_biases:
+            assert isinstance(start, torch.Tensor)
+            return following.biased(start, self.learned.followed, biases=trained)
+        return with_shift(start, trained)
 
     def _update_gates(self, gradient: Logits, cost_slope: Logits) -> None:
         """Find this step's price, and take the step at that price."""
@@ -250,13 +262,13 @@ class GateSearch:
         self.walk.survival += expected.theta
 
     def _offer_circuit(self) -> None:
-        """Validate the edges with the highest logits, under the recent average of the constants."""
+        """Validate the edges with the highest logits, under the recent average of what is trained."""
         graph = self.problem.graph
         learned = self.learned
         scores = graph.matrix(learned.gates.logits)
         circuit = graph.top(scores, self._size)
-        shift = debiased(learned.shift_average, _SHIFT_DECAY, learned.steps)
-        gap = self.problem.validate(circuit, with_shift(self.problem.replacement, shift))
+        trained = debiased(learned.trained_average, _TRAINED_DECAY, learned.steps)
+        gap = self.problem.validate(circuit, self._carried(trained))
         prompts = self.walk.steps_taken * self.prompts_per_step
         self.walk.frontier.offer(self._size, circuit, scores, gap, prompts, learned.gates.recent_price)
 
@@ -295,7 +307,7 @@ class GateSearch:
         if schedule.start_logit is not None:
             logits = torch.full_like(logits, schedule.start_logit)
         no_shift = torch.zeros_like(self.spread)
-        return Learned(GateState.at(logits), torch.zeros_like(logits), no_shift, no_shift)
+        return Learned(GateState.at(logits), torch.zeros_like(logits), no_shift, no_shift, no_shift)
 
     def _new_optimizer_state(self) -> Any:
         steps = self.schedule.constants
@@ -309,6 +321,12 @@ class GateSearch:
 
     def _steps_to_come(self) -> int:
         return self.walk.steps_left + sum(self.steps[self.walk.size_index + 1 :])
+
+    @property
+    def _has_biases(self) -> bool:
+        """The paper's schedule has none, and trains the constants themselves with Adam."""
+        steps = self.schedule.constants
+        return steps is not None and steps.optimizer != "adam"
 
     @property
     def _size(self) -> int:

@@ -24,7 +24,7 @@ CHECKPOINT_SECONDS = 60.0
 _WORK_PER_SAVE = 50  # a large state is saved less often, so that saving takes at most 2% of the time
 CHECKPOINT_SUFFIX = ".checkpoint.safetensors"
 MILESTONE_SUFFIX = ".milestone.safetensors"
-_CHECKPOINT_LAYOUT = "2"  # a checkpoint with any other layout is passed over, and its unit starts again
+_CHECKPOINT_LAYOUT = "3"  # a checkpoint with any other layout is passed over, and its unit starts again
 
 Found = TypeVar("Found")
 # A unit computes one value, which may be anything that `to_tensors` takes. It seeds its own random draws,

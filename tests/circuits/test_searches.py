@@ -9,7 +9,7 @@ from optablate_lite.ablation.methods import counterfactual
 from optablate_lite.circuits import walk
 from optablate_lite.circuits.acdc import acdc
 from optablate_lite.circuits.budgets import BUDGETS, ConstantFit, ConstantSteps, GateSchedule
-from optablate_lite.circuits.constants import RestartOnDivergence, fit_constants, with_shift, within_reach
+from optablate_lite.circuits.constants import RestartOnDivergence, fit_constants, with_shift
 from optablate_lite.circuits.eap import eap, eap_ig, keep_top
 from optablate_lite.circuits.gates import (
     ExpectedSize,
@@ -66,7 +66,7 @@ class Watched(Checkpoint):
         self.steps = []
 
     def reached(self, share):
-        wanted = ("learned/gates/logits", "learned/shift", "progress/point")
+        wanted = ("learned/gates/logits", "learned/trained", "learned/followed", "progress/point")
         self.steps.append({name: tensor.clone() for name, tensor in self.tensors().items() if name in wanted})
 
 
@@ -368,7 +368,7 @@ def test_only_the_constants_learn_while_they_warm_up(planted):
         return [not torch.equal(one[name], other[name]) for one, other in itertools.pairwise(watched.steps)]
 
     assert moved("learned/gates/logits") == [False, False, True]
-    assert moved("learned/shift") == [True, True, True]
+    assert moved("learned/trained") == moved("learned/followed") == [True, True, True]
 
 
 @pytest.mark.parametrize("steps", [ConstantSteps("fast", 0.25), ConstantSteps("adam", 0.01)])
@@ -386,14 +386,35 @@ def test_constants_recover_from_a_bad_start(planted, steps):
     assert min(gaps) < 0.1 * gaps[0]
 
 
-def test_only_a_sublayer_that_has_moved_too_far_is_scaled_back():
-    spread = torch.tensor([1.0, 10.0, 10.0, 0.0])
-    shift = torch.tensor([-4.0, 30.0, 0.0, 0.0])
-    torch.testing.assert_close(within_reach(shift, spread, [1, 2, 1]), torch.tensor([-2.5, 30.0, 0.0, 0.0]))
+def test_a_search_with_biases_finds_the_planted_circuit(planted):
+    means = statistics(planted)
+    problem = replace(planted, replacement=means.start)
+    steps = ConstantSteps("fast", 0.17)
+    schedule = GateSchedule(60, 60, halving_steps=5, start_logit=0.0, rates=((1, 0.4),), constants=steps)
+    ranking = problem.graph.possible.float()
+    found = GateSearch(problem, UniformGates(2), ranking, means.spread, [3], schedule, Checkpoint()).run()
+    assert set(problem.graph.names(found.circuit(3, problem.graph))) == PLANTED
 
 
-def test_constants_neither_swell_nor_start_again_in_a_search(planted):
-    """One edge cannot do the task, so the constants take long steps, as they do over a long search."""
+def test_the_papers_search_trains_the_constants_themselves(planted):
+    means = statistics(planted)
+    problem = replace(planted, replacement=means.start)
+    schedule = replace(BUDGETS["paper"].gates["optimal"], steps=1, masks=2)
+    ranking = problem.graph.possible.float()
+    search = GateSearch(problem, UniformGates(), ranking, means.spread, [100], schedule, Checkpoint())
+    found = search.run()
+
+    constants = with_shift(means.start, search.learned.trained)
+    (candidate,) = found.candidates(100)
+    assert candidate.validation == pytest.approx(
+        problem.validate(found.circuit(100, problem.graph), constants)
+    )
+    assert search.learned.trained.any()
+    assert not search.learned.followed.any()
+
+
+def test_biases_neither_swell_nor_start_again_in_a_search(planted):
+    """One edge cannot do the task, so the biases take long steps, as they do over a long search."""
     means = statistics(planted)
     problem = replace(planted, replacement=means.start)
     schedule = GateSchedule(100, 50, start_edges_per_source=None, constants=ConstantSteps("fast", 1.0))
@@ -402,7 +423,7 @@ def test_constants_neither_swell_nor_start_again_in_a_search(planted):
     GateSearch(problem, UniformGates(2), ranking, means.spread, [1], schedule, watched).run()
 
     widths = sublayer_widths(problem.exact.network.engine)
-    shifts = torch.stack([step["learned/shift"] / means.spread for step in watched.steps])
+    shifts = torch.stack([step["learned/trained"] / means.spread for step in watched.steps])
     moved = torch.stack([own.square().mean(1).sqrt() for own in shifts.split(widths, dim=1)], dim=1)
     assert float(moved.max()) == pytest.approx(2.5)
     assert moved.amax(1).min() > 0
