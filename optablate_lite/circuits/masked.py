@@ -137,7 +137,9 @@ class DenseRun(MaskedRun):
         return (self._gradients.flatten(2) @ deviations.flatten(2).mT) * wanted
 
     def weighted_deviations(self) -> WeightedDeviations:
-        weights = _mix(self._mask.mT, self._gradients)[:, :, 1:].norm(dim=-1)
+        few_at_a_time = self._mask.mT.split(self.network.graph.n_heads, dim=1)  # of the sources, for memory
+        lengths = [_mix(alphas, self._gradients).norm(dim=-1) for alphas in few_at_a_time]
+        weights = torch.cat(lengths, dim=1)[:, :, 1:]
         sums = (weights[:, :, None] @ self.deviations[:, :, 1:]).sum((0, 2))
         return WeightedDeviations(sums, weights.sum((0, 2)))
 
