@@ -28,6 +28,7 @@ Noise = Float[Tensor, "prompt edge"]
 MAX_LOGIT = 7.0  # in either direction, so that no edge is ever beyond recall
 _PRICE_RANGE = (1e-9, 10.0)
 _BISECTIONS = 12
+_LEAST_SIZE = 1e-3  # so that ratios of sizes are finite
 _PRICE_DECAY = 0.9  # of the moving average of λ
 _MAX_PACE = 0.4  # of the fastest that Adam could shrink the circuit; any faster, and all edges fall alike
 
@@ -125,16 +126,21 @@ class ExpectedSize:
         return self.value + float(self.slopes @ (logits.sigmoid() - self.theta))
 
 
-def planned_size(expected: ExpectedSize, size: int, horizon: float, rate: float) -> float:
+def one_step_nearer(now: float, size: float, horizon: float) -> float:
+    """The first of `horizon` steps that lead from `now` to `size`, each by the same ratio."""
+    now = max(now, _LEAST_SIZE)
+    ratio: float = (size / now) ** (1 / max(horizon, 1))
+    return now * ratio
+
+
+def planned_size(expected: ExpectedSize, size: float, horizon: float, rate: float) -> float:
     """The expected size to aim for in this step, on the way from S to `size` in `horizon` steps.
 
-    Every step is to change S by the same ratio, which gives S · (size / S)^(1 / horizon). But Adam moves a
-    logit by about `rate` at most, and so S by rate · Σ slope · θ(1 − θ). S may fall by only a share of that.
+    Adam moves a logit by about `rate` at most, and so S by rate · Σ slope · θ(1 − θ). S may fall by only a
+    share of that.
     """
-    now = max(expected.value, 1e-3)
     fastest_fall = rate * float(expected.slopes @ (expected.theta * (1 - expected.theta)))
-    at_steady_ratio: float = now * (size / now) ** (1 / horizon)
-    return max(at_steady_ratio, now - _MAX_PACE * fastest_fall)
+    return max(one_step_nearer(expected.value, size, horizon), expected.value - _MAX_PACE * fastest_fall)
 
 
 def find_price(size_after: Callable[[float], float], planned: float) -> float:

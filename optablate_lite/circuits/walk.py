@@ -25,6 +25,7 @@ from optablate_lite.circuits.gates import (
     find_price,
     gate_step,
     logits_by_rank,
+    one_step_nearer,
     planned_size,
     regularized,
     softened,
@@ -41,7 +42,7 @@ from optablate_lite.optimize.optimizers import Adam, Point, debiased, moving_ave
 
 _MAX_STEP = 2.0  # of one logit, in units of Adam's rate
 _ADAM_EPSILON = 1e-15  # most edges' gradients are far below the usual ε
-_MIN_HORIZON = 5  # steps, over which a miss of the size is mended
+_MENDING_STEPS = 5  # over which a miss of the size that is due is mended
 _TRADING_SHARE = 0.3  # of a size's time, which a search with a time limit keeps for after it has shrunk
 _SETTLING_SHARE = 0.1  # of a schedule's `steps`
 _TRAINED_DECAY = 0.97  # of the moving average of the biases or constants, under which circuits are compared
@@ -56,6 +57,7 @@ class Walk:
     steps_left: int  # for the current size
     survival: Logits  # each edge's θ, summed over the steps
     size_index: int = 0
+    due_size: float | None = None  # the expected size that it should have by now
     is_held: bool = False  # past its planned steps
     steps_taken: int = 0  # for all sizes together; it picks each step's prompts and noise
 
@@ -253,13 +255,23 @@ class GateSearch:
         def after_step(price: float) -> GateState:
             return gate_step(state, adam, gradient, expected.slopes * cost_slope, price)
 
-        # The last half of the schedule's steps only trades edges, so the size is to be reached before.
-        horizon = min(self.walk.steps_left - schedule.steps // 2, self.clock.steps_to_shrink())
-        planned = planned_size(expected, self._size, max(horizon, _MIN_HORIZON), rate)
+        self.walk.due_size = self._next_due_size(expected)
+        planned = planned_size(expected, self.walk.due_size, _MENDING_STEPS, rate)
         price = find_price(lambda price: expected.at(after_step(price).logits), planned)
         state = after_step(price)
         self.learned.gates = replace(state, logits=softened(state.logits, self._pull, schedule.slope))
         self.walk.survival += expected.theta
+
+    def _next_due_size(self, expected: ExpectedSize) -> float:
+        """Go on from the size that was due, and not from the size that the gates have.
+
+        Each step misses its plan a little, and mostly to the same side. If the plan gave way, the misses
+        would add up, and all the shrinking would be left to the last few steps.
+        """
+        last_due = expected.value if self.walk.due_size is None else self.walk.due_size
+        # The last half of the schedule's steps only trades edges, so the size is to be reached before.
+        horizon = min(self.walk.steps_left - self.schedule.steps // 2, self.clock.steps_to_shrink())
+        return one_step_nearer(last_due, self._size, horizon)
 
     def _offer_circuit(self) -> None:
         """Validate the edges with the highest logits, under the recent average of what is trained."""
@@ -288,6 +300,7 @@ class GateSearch:
         start of each size is a milestone that is small enough to take to another machine.
         """
         self.walk.size_index += 1
+        self.walk.due_size = None
         self.walk.is_held = False
         if self.walk.size_index == len(self.sizes):
             self.walk.steps_left = 0

@@ -320,6 +320,21 @@ def test_the_price_steers_the_expected_size_to_each_one_asked_for(engine, task):
     assert all(0.9 * size <= found.circuit(size, problem.graph).sum() <= size for size in (50, 60))
 
 
+def test_the_size_keeps_to_its_course_though_every_step_misses_to_one_side(engine, task, monkeypatch):
+    """The last 20 steps only trade edges. Half way to those, the size is the geometric mean of its ends."""
+    monkeypatch.setattr(walk, "softened", lambda logits, pull, slope: softened(logits + 0.015, pull, slope))
+    problem = problem_of(engine, task.train[:60])
+    ranking = eap_ig(problem, 15, Checkpoint()).mean_absolute
+    schedule = GateSchedule(40, 20, halving_steps=100, start_edges_per_source=1, prompts=2)
+    watched = Watched()
+    search = GateSearch(problem, UniformGates(2), ranking, NO_SPREAD, [60], schedule, watched)
+    start = ExpectedSize.after_pruning(search.learned.gates.logits, problem.graph).value
+    search.run()
+    half_way = watched.steps[(len(watched.steps) - 20) // 2]["learned/gates/logits"]
+    size = ExpectedSize.after_pruning(half_way, problem.graph).value
+    assert size == pytest.approx((start * 60) ** 0.5, rel=0.1)
+
+
 def test_a_size_is_held_until_it_converges_but_not_for_ever(one_layer):
     def checked_steps(plateau):
         schedule = GateSchedule(2, 2, prompts=1, plateau=plateau)
