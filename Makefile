@@ -79,9 +79,9 @@ lab: $(VENV)
 	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/lab/intro.ipynb \
 		--LabApp.app_settings_dir=scripts/lab_settings $(FLAGS)
 
-# The figures are written even if a benchmark misses its bound.
+# The figures are written even if a benchmark misses its bound. A long one must not be taken for a hung test.
 bench: $(VENV)
-	$(BIN)/pytest tests/benchmarks -s -k "$(if $(ONLY),$(subst $() ,$() or ,$(strip $(ONLY))),not long)"; \
+	$(BIN)/pytest tests/benchmarks -s -o faulthandler_timeout=0 -k "$(if $(ONLY),$(subst $() ,$() or ,$(strip $(ONLY))),not long)"; \
 		status=$$?; $(BIN)/python scripts/tables.py && exit $$status
 
 tables: $(VENV)
