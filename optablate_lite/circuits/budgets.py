@@ -167,7 +167,7 @@ BUDGETS = {
         train_prompts=36_000,
         attribution_prompts=240,
         acdc_prompts=15,
-        gates=_our_gates(480, halving_steps=300, optimal_factor=1.5, plateau=SEARCH_PLATEAU),
+        gates=_our_gates(180, halving_steps=60, optimal_factor=1.5, plateau=SEARCH_PLATEAU),
         ranking=_ranking(120),
         constants=ConstantFit(
             _FOR_A_FIXED_CIRCUIT,
