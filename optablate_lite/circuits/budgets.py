@@ -197,10 +197,10 @@ BUDGETS = {
         train_prompts=72_000,
         attribution_prompts=960,
         acdc_prompts=30,
-        gates=_our_gates(600, halving_steps=400, optimal_factor=1.5),
+        gates=_our_gates(420, halving_steps=180, optimal_factor=1.5),
         ranking=_ranking(120),
-        constants=ConstantFit(_FOR_A_FIXED_CIRCUIT, Schedule(4800, check_every=400), fading=True),
-        edition=3,
+        constants=ConstantFit(_FOR_A_FIXED_CIRCUIT, Schedule(2400, check_every=300), fading=True),
+        edition=4,
     ),
     "paper": CircuitBudget(
         "paper",
