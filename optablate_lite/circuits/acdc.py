@@ -24,7 +24,9 @@ from optablate_lite.engine.batch import Stream
 from optablate_lite.optimize.checkpoint import Checkpoint
 from optablate_lite.optimize.shortlist import Shortlist
 
-_FIRST_THRESHOLD = 0.25  # as a share of the empty circuit's mean |gap| ÷ the largest size
+# As a share of the empty circuit's mean |gap| ÷ the largest size. On IOI, a whole sweep at a share of about
+# 0.2 leaves that size. The first must leave more, or it stops before it has tried the first layers' edges.
+_FIRST_THRESHOLD = 0.1
 _THRESHOLD_GROWTH = 1.5  # from one sweep to the next
 _MAX_TOKENS = 2048  # of a sweep's batch, whose run is kept whole
 _SHORTLIST_SIZE = 4096  # tokens of the vocabulary that a trial reads

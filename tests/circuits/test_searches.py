@@ -203,7 +203,7 @@ def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(engine, task):
     graph = problem.graph
     size = graph.n_edges - 100
     frontier = acdc(inputs_of(problem, size, acdc_prompts=2), Checkpoint())
-    threshold = 0.25 * problem.validate(graph.parse([])) / size
+    threshold = 0.1 * problem.validate(graph.parse([])) / size
     assert frontier.curve[0].price == pytest.approx(threshold)  # so the first sweep was enough
 
     def gap(edges):
