@@ -156,6 +156,11 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
     assert run.edges("random-cf-240") == run.edges("random-optimal-240") != run.edges("ugs-cf-240")
     assert run.manifest["parts"]["hcgs-cf"] == first.manifest["parts"]["hcgs-cf"]
 
+    assert run.table.query("search == 'hcgs' and ablation == 'optimal'").max_edges.tolist() == [220]
+    spent = run.tables["curves"].groupby(["search", "ablation", "max_edges"]).prompts.max()
+    for ablation in ("cf", "optimal"):
+        assert spent["hcgs", ablation, 220] == spent["ugs", ablation, 220] > spent["ugs", ablation, 240]
+
     controls = oa.load_run("runs/circuits/ioi-control")
     assert controls.edges("ugs-mean-240") == run.edges("ugs-mean-240")
     assert sorted(controls.tables["control"].ablation) == four
@@ -166,6 +171,11 @@ def test_the_circuit_experiment_has_every_curve_and_control(optablate, monkeypat
     assert optablate("reproduce circuits/ioi/ugs-mean --out alone").exit_code == 0
     among = run.table.query("search == 'ugs' and ablation == 'mean'").reset_index(drop=True)
     pd.testing.assert_frame_equal(oa.load_run("alone").table, among)
+
+
+def test_the_controls_short_fits_are_checked_on_the_way():
+    schedule = circuits._control_budget(circuits.BUDGETS["book"]).constants.schedule
+    assert (schedule.steps, schedule.check_every, schedule.plateau) == (200, 50, None)
 
 
 def test_facts_are_traced_from_a_file_and_from_the_corpora(optablate, model, facts_of, tmp_path):

@@ -17,6 +17,8 @@ from optablate_lite.runs.folder import Contents
 from optablate_lite.runs.runner import Runner
 
 CONTROL_STEPS = 200
+# A random circuit's fit may diverge and start again. If it does so late, an earlier check counts.
+CONTROL_CHECK_EVERY = 50
 RANDOM_CIRCUITS = 10
 
 

@@ -155,6 +155,7 @@ def circuit_job(
     setup: Setup,
     *,
     curves: Sequence[Curve] = (),
+    scored_sizes: Sequence[int] | None = None,
     given: Sequence[Entry] = (),
     searches: Mapping[str, Search] = SEARCHES,
     metrics: Metrics | None = None,
@@ -165,6 +166,7 @@ def circuit_job(
 
     Args:
         setup: Of this model and task. Jobs that share one share the full model's cached runs.
+        scored_sizes: If given, the searches only pass through their other sizes, and keep no circuit of them.
         command: With `flags`, the command line that does the same, for the manifest.
     """
     graph = setup.graph
@@ -192,13 +194,14 @@ def circuit_job(
         options={
             "curves": [asdict(curve) for curve in curves],
             "given": {entry.key: graph.fingerprint(entry.circuit) for entry in given},
+            **({} if scored_sizes is None else {"scored_sizes": list(scored_sizes)}),
             **scoring.options,
         },
         samples=setup.samples.counts(),
         signatures=scoring.signatures,
     )
     chosen = {curve: searches[curve.search] for curve in curves}
-    stages = _Stages(setup, chosen, given, scoring, settings.model)
+    stages = _Stages(setup, chosen, scored_sizes, given, scoring, settings.model)
     return Job(CircuitResult, settings, setup.engine, stages.work, stages.forecast())
 
 
@@ -208,6 +211,7 @@ class _Stages:
 
     setup: Setup
     searches: Mapping[Curve, Search]
+    scored_sizes: Sequence[int] | None
     given: Sequence[Entry]
     scoring: Scoring
     described_model: Mapping[str, Any]  # as in the manifest, for the circuits' files
@@ -220,7 +224,7 @@ class _Stages:
         frontiers = self._search(runner, statistics, attributions)
         entries = []
         for curve, frontier in frontiers.items():
-            entries += entries_of(curve, frontier, setup.graph, setup.seed)
+            entries += entries_of(self._scored(curve), frontier, setup.graph, setup.seed)
         entries += self.given
         fits = self._fit(runner, statistics, entries)
         scores = self._score(runner, statistics, entries, fits)
@@ -239,7 +243,7 @@ class _Stages:
         budget = replace(setup.budget, validation_prompts=len(samples.validation))
         clean_run = setup.operations.forward()
         masked_run = _CLEAN_RUNS_PER_MASKED_PROMPT * clean_run
-        ablations = [curve.ablation for curve in self.searches for _ in curve.sizes]
+        ablations = [curve.ablation for curve in self.searches for _ in self._scored(curve).sizes]
         ablations += [entry.ablation for entry in self.given]
 
         n_attributions = sum(search.attribute is not None for search in self.searches.values())
@@ -257,6 +261,10 @@ class _Stages:
             "constants": Work(n_fits, fitted * masked_run, flexible=True),
             "score": Work(len(ablations), len(ablations) * len(samples.test) * masked_run),
         }
+
+    def _scored(self, curve: Curve) -> Curve:
+        """The curve with only the sizes whose circuits are kept."""
+        return curve if self.scored_sizes is None else replace(curve, sizes=tuple(self.scored_sizes))
 
     def _attribute(self, runner: Runner, statistics: SourceStatistics) -> dict[Curve, Attributions]:
         """Run the stage that gives attributions to the searches that start from them."""

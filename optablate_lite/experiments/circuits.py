@@ -11,7 +11,12 @@ from pathlib import Path
 
 from optablate_lite.arguments import choose
 from optablate_lite.circuits.budgets import BUDGETS, CircuitBudget
-from optablate_lite.circuits.control import CONTROL_STEPS, control_entries, with_control_table
+from optablate_lite.circuits.control import (
+    CONTROL_CHECK_EVERY,
+    CONTROL_STEPS,
+    control_entries,
+    with_control_table,
+)
 from optablate_lite.circuits.graph import Circuit, Graph
 from optablate_lite.circuits.job import circuit_job
 from optablate_lite.circuits.manual import hand_found
@@ -74,8 +79,8 @@ def curves(request: Request) -> Iterator[CircuitResult]:
             parts = _curves(model, task, Setup(model, task, budget, request.seed), curve_names, folder)
             yield _add_parts(request, task, parts, folder)
         if control_names:
-            setup = Setup(model, task, _control_budget(budget), request.seed)
-            parts = _controls(model, task, setup, control_names, folder)
+            short = _control_budget(budget)
+            parts = _controls(model, task, Setup(model, task, short, request.seed), control_names, folder)
             yield _add_parts(request, task, parts, folder.with_name(f"{folder.name}-control"))
 
 
@@ -99,6 +104,10 @@ def _curves(model: Model, task: Task, setup: Setup, names: Sequence[str], folder
         search, ablation, *variant = name.split("-")
         if variant == ["refitted"]:
             yield name, circuit_job(model, task, setup, given=_refitted(task.name, search, setup, folder))
+        elif name == "hcgs-optimal":
+            scored = FITTED_SIZES[task.name]
+            curve = Curve(search, ablation, _sizes_down_to(task.name, min(scored)), setup.seed)
+            yield name, circuit_job(model, task, setup, curves=[curve], scored_sizes=scored)
         elif search != "manual":
             seeds = [setup.seed + 1, setup.seed + 2] if variant == ["seeds"] else [setup.seed]
             own_curves = [
@@ -116,10 +125,13 @@ def _sizes(task: str, search: str, ablation: str) -> tuple[int, ...]:
     """HCGS takes UGS's sizes under cf, so that the two walk the same way with the same compute."""
     if search == "random":
         return (CONTROL_SIZES[task],)
-    if search != "ugs" and ablation == "optimal":
-        return FITTED_SIZES[task]
     smaller = SMALLER_SIZES.get((task, ablation), ()) if search in ("ugs", "hcgs") else ()
     return (*smaller, *SIZES[task])
+
+
+def _sizes_down_to(task: str, smallest: int) -> tuple[int, ...]:
+    """All that UGS walks through on its way to this size. A rival that does so too has had the same steps."""
+    return tuple(size for size in SIZES[task] if size >= smallest)
 
 
 def _refitted(task: str, search: str, setup: Setup, folder: Path) -> list[Entry]:
@@ -150,7 +162,9 @@ def _controls(model: Model, task: Task, setup: Setup, names: Sequence[str], fold
 def _control_budget(budget: CircuitBudget) -> CircuitBudget:
     """The same budget, in which every fit of constants has the control's few steps."""
     steps = min(CONTROL_STEPS, budget.constants.schedule.steps)
-    return replace(budget, constants=budget.with_steps(steps).constants)
+    fit = budget.with_steps(steps).constants
+    schedule = replace(fit.schedule, check_every=min(CONTROL_CHECK_EVERY, fit.schedule.check_every))
+    return replace(budget, constants=replace(fit, schedule=schedule))
 
 
 def _found_earlier(task: str, curve: str, size: int, graph: Graph, folder: Path) -> Circuit:
