@@ -160,11 +160,37 @@ def test_only_the_single_search_is_held_against_the_hand_found_circuit(judge_cir
     assert row["paper"] == pytest.approx(0.0708 / 0.0806)
 
 
-def test_the_papers_control_is_paired_at_equal_steps_of_fitting(judge_circuits):
-    [row] = judge_circuits({"ugs-optimal-500": 0.08, "random-optimal-500": 2.0})
-    assert row["ours"] == pytest.approx(0.04)
+def test_a_fully_fitted_random_circuit_is_not_taken_for_the_papers_control(judge_circuits):
+    [row] = judge_circuits({"ugs-optimal-500": 0.08, "random-optimal-500": 2.0, "manual-optimal": 0.1})
+    assert "hand-found" in row["claim"]
+
+
+def test_the_papers_control_is_paired_at_equal_steps_of_fitting(tmp_path):
+    folder = shutil.copytree(DATA / "results/circuits/ioi-control", tmp_path / "circuits/ioi-control")
+    [row] = judge(tmp_path).query("verdict != 'not run'").to_dict("records")
+    control = pd.read_csv(folder / "control.csv", index_col="ablation").loc["optimal"]
+    assert row["ours"] == pytest.approx(control.gap / control.random_mean)
     assert row["paper"] == pytest.approx(0.176 / 2.723)
     assert row["mark"] == "†"
+    budget = json.loads((folder / "manifest.json").read_text())["budget"]
+    assert set(pd.read_csv(DATA / "paper/control.csv").steps) == {budget["constants"]["schedule"]["steps"]}
+
+
+def control_run(ablation, gap):
+    """A control whose UGS circuit has this gap, beside two random circuits with a mean gap of 3."""
+    gaps = {"ugs": gap, "random-0": 2.0, "random-1": 4.0}
+    table = pd.DataFrame({"circuit": list(gaps), "search": ["ugs", "random", "random"], "ablation": ablation})
+    return SimpleNamespace(table=table, losses=lambda name, ablation: gaps[name] * np.array([0.5, 1.5]))
+
+
+def test_a_control_without_constants_cannot_test_the_claim():
+    assert measures.has_fitted_control(control_run("optimal", 0.1))
+    assert not measures.has_fitted_control(control_run("cf", 0.1))
+
+
+def test_a_control_is_weak_if_our_circuit_is_far_behind_the_papers():
+    assert measures.weak_control(control_run("optimal", 0.2)) == ""
+    assert "2.00 times" in measures.weak_control(control_run("optimal", 0.352))
 
 
 @pytest.mark.parametrize(("tuned_kl", "expected"), [(1.21, "reproduced"), (1.23, "inconclusive")])

@@ -107,25 +107,6 @@ def _wins(says: str, measure: str, contest: Contest) -> Claim:
     )
 
 
-def _control() -> Claim:
-    """Claim that fitted constants leave a random circuit worse than UGS's."""
-    contest = Contest("ioi", "ugs-optimal", ("random-optimal",), (500,))
-    return Claim(
-        says="Constants do not make a random circuit good (IOI)",
-        measure="optimal gap of UGS's circuit ÷ a random circuit's, on IOI "
-        "(the paper fits each for 200 steps, and we fit each in full)",
-        estimate=contest.estimate,
-        side="<",
-        bound=1,
-        paper=published.CONTROL_GAPS["ugs"] / published.CONTROL_GAPS["random"],
-        mark=SECOND_HAND,
-        runs=("circuits/ioi",),
-        testable=contest.is_stored,
-        weakness=contest.weakness,
-        chapter=7,
-    )
-
-
 def _smallest_gap(task: str, name: str, sizes: tuple[int, ...]) -> Claim:
     """Claim that UGS's circuits have a lower gap under optimal ablation than under the three others."""
     return _wins(
@@ -200,7 +181,19 @@ CLAIMS = [
         measure="UGS's CF gap ÷ the lowest of HCGS, ACDC and EAP, at the least favourable size, on IOI",
         contest=Contest("ioi", "ugs-cf", ("hcgs-cf", "acdc-cf", "eap-cf"), (250, 500)),
     ),
-    _control(),
+    Claim(
+        says="Constants do not make a random circuit good (IOI)",
+        measure="optimal gap of UGS's circuit ÷ random circuits' mean gap, on IOI, after equally short fits",
+        estimate=measures.control_ratio,
+        side="<",
+        bound=1,
+        paper=published.CONTROL_GAPS["ugs"] / published.CONTROL_GAPS["random"],
+        mark=SECOND_HAND,
+        runs=("circuits/ioi-control",),
+        testable=measures.has_fitted_control,
+        weakness=measures.weak_control,
+        chapter=7,
+    ),
     _sharper_trace(
         says="OAT has a higher peak than noise",
         measure="the largest effect under OAT − that under noise",

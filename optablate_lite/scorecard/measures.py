@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from optablate_lite.ablation.result import AblationResult
+from optablate_lite.circuits.result import CircuitResult
 from optablate_lite.lenses.result import ElicitResult, LensResult
-from optablate_lite.scorecard.published import LARGE_KL, READING_ERROR, TOLERANCE
+from optablate_lite.scorecard.published import CONTROL_GAPS, LARGE_KL, READING_ERROR, TOLERANCE
 from optablate_lite.stats import Floats, bootstrap, rank_correlation
 from optablate_lite.tracing.result import TraceResult
 
@@ -35,6 +36,32 @@ def correlation_lead(run: AblationResult) -> Estimate:
         return float(optimal - max(others))
 
     return bootstrap(lead, losses)
+
+
+def has_fitted_control(run: CircuitResult) -> bool:
+    """Return whether a control's folder has its circuits under optimal ablation."""
+    return bool((run.table["ablation"] == "optimal").any())
+
+
+def _control_losses(run: CircuitResult, search: str) -> Floats:
+    """Return each test prompt's optimal gap, averaged over the control's circuits from one `search`."""
+    rows = run.table[(run.table["search"] == search) & (run.table["ablation"] == "optimal")]
+    losses: Floats = np.mean([run.losses(circuit, "optimal") for circuit in rows["circuit"]], axis=0)
+    return losses
+
+
+def control_ratio(run: CircuitResult) -> Estimate:
+    """Return the optimal gap of UGS's circuit ÷ the mean of the random circuits' gaps."""
+    losses = [_control_losses(run, "ugs"), _control_losses(run, "random")]
+    return bootstrap(lambda gaps: gaps[0] / gaps[1], losses)
+
+
+def weak_control(run: CircuitResult) -> str:
+    """Say how far UGS's circuit in the control falls behind the paper's, or return "" if it is as good."""
+    ratio = _control_losses(run, "ugs").mean() / CONTROL_GAPS["ugs"]
+    if ratio <= TOLERANCE:
+        return ""
+    return f"our circuit has {ratio:.2f} times the paper's gap"
 
 
 def sharpness(measure: str, run: TraceResult) -> Estimate:
