@@ -32,6 +32,7 @@ _ROW_INCHES = 0.42
 _LEGEND_INCHES = 1.2
 _CHARACTER_FIT = 16  # the points of type at which a10.h10 fills a node whose column is an inch wide
 _EDGES_AT_FULL_STRENGTH = 50
+_LEAST_TICK_SPACING = 0.12  # as a share of the ticks' range, so that labels such as 1,000 do not touch
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center_baseline"}
 
 
@@ -163,7 +164,7 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None, uni
     _scale(ax, "x", frontier["edges"])
     requested_sizes = frontier["max_edges"].dropna().unique()
     if 2 < len(requested_sizes) < 8:
-        ax.set_xticks(list(requested_sizes))
+        ax.set_xticks(_spaced_out(ax, requested_sizes))
         ax.set_xticks([], minor=True)
     _scale(ax, "y", frontier["gap"])
     ablations = in_order(frontier["ablation"])
@@ -171,6 +172,20 @@ def plot_frontier(frontier: pd.DataFrame, paper: pd.DataFrame | None = None, uni
     ax.set(xlabel="Edges in the circuit", ylabel=f"{quantity} ({unit}), with its 95% interval")
     figure.legend(handles=handles, loc="outside right upper", frameon=False, handlelength=2.6)
     return figure
+
+
+def _spaced_out(ax: Axes, sizes: Iterable[float]) -> list[float]:
+    """Return the sizes in order, without any that would lie too near the one before on the x axis."""
+    ordered = sorted(sizes)
+    places = ax.xaxis.get_transform().transform(np.array(ordered, dtype=float))
+    least_spacing = _LEAST_TICK_SPACING * np.ptp(places)
+    ticks = []
+    last_place = -np.inf
+    for size, place in zip(ordered, places, strict=True):
+        if place - last_place >= least_spacing:
+            ticks.append(size)
+            last_place = place
+    return ticks
 
 
 def plot_searches(curves: pd.DataFrame) -> Figure:

@@ -55,6 +55,13 @@ def test_the_sizes_that_were_asked_for_are_the_ticks(frontier):
     assert sorted(viz.plot_frontier(frontier).axes[0].get_xticks()) == [100, 235, 400]
 
 
+def test_the_labels_of_sizes_that_lie_close_do_not_overlap():
+    sizes = [25, 50, 100, 250, 500, 1000, 1500]
+    table = pd.DataFrame({"edges": sizes, "max_edges": sizes, "gap": 1.0, "stderr": 0.1, "n": 100})
+    (ax,) = viz.plot_frontier(table.assign(search="ugs", ablation="cf", seed=0)).axes
+    assert list(ax.get_xticks()) == sizes[:-1]
+
+
 def test_a_gap_of_zero_is_not_lost_to_a_log_axis(frontier):
     assert viz.plot_frontier(frontier.assign(gap=[0, 1, 2, 3])).axes[0].get_yscale() == "linear"
 
