@@ -129,6 +129,18 @@ def _our_gates(
     return dict.fromkeys(["zero", "mean", "resample", "cf"], plain) | {"optimal": optimal}
 
 
+def _at_a_high_rate(gates: Mapping[str, GateSchedule]) -> dict[str, GateSchedule]:
+    """Let the logits move four times as fast, so that a short search trades more edges.
+
+    Optimal ablation keeps the lower rate, with which its constants' steps were chosen.
+    """
+    faster = {
+        ablation: replace(schedule, rates=((10.0, 1.0),), last_rate_share=0.15)
+        for ablation, schedule in gates.items()
+    }
+    return faster | {"optimal": gates["optimal"]}
+
+
 def _ranking(halving_steps: int) -> GateSchedule:
     """A search that starts with half the graph, and ends soon after it reaches its size."""
     return GateSchedule(20, 20, halving_steps, start_edges_per_source=_HALF_OF_ANY_GRAPH)
@@ -167,7 +179,7 @@ BUDGETS = {
         train_prompts=36_000,
         attribution_prompts=240,
         acdc_prompts=15,
-        gates=_our_gates(180, halving_steps=60, optimal_factor=1.5, plateau=SEARCH_PLATEAU),
+        gates=_at_a_high_rate(_our_gates(180, halving_steps=60, optimal_factor=1.5, plateau=SEARCH_PLATEAU)),
         ranking=_ranking(120),
         constants=ConstantFit(
             _FOR_A_FIXED_CIRCUIT,
@@ -176,6 +188,7 @@ BUDGETS = {
             fade_steps=900,
         ),
         all_own_test_prompts=True,
+        edition=3,
     ),
     "quick": CircuitBudget(
         "quick",
@@ -185,9 +198,10 @@ BUDGETS = {
         train_prompts=3600,
         attribution_prompts=240,
         acdc_prompts=5,
-        gates=_our_gates(120, halving_steps=50, optimal_factor=1.0),
+        gates=_at_a_high_rate(_our_gates(120, halving_steps=50, optimal_factor=1.0)),
         ranking=_ranking(25),
         constants=ConstantFit(_FOR_A_FIXED_CIRCUIT, Schedule(120, check_every=40), fading=True),
+        edition=3,
     ),
     "book": CircuitBudget(
         "book",

@@ -36,7 +36,7 @@ def test_all_components(measure, record, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ablation", ["cf", "optimal"])
+@pytest.mark.parametrize("ablation", ["cf", "mean", "resample", "optimal"])
 def test_find_circuit(measure, record, tmp_path, ablation):
     result, seconds, peak = measure(f"circuit find --task ioi --ablation {ablation} --edges 500", tmp_path)
     (gap,) = result.table.gap

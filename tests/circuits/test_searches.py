@@ -198,6 +198,15 @@ def test_each_search_finds_a_planted_circuit(planted, search):
     assert planted.validate(graph.parse(PLANTED)) < 0.02 * planted.validate(graph.parse([]))
 
 
+@pytest.mark.parametrize("gates", [UniformGates(2.0), HardConcreteGates()], ids=["ugs", "hcgs"])
+def test_the_default_schedule_finds_a_planted_circuit_from_a_random_start(planted, gates):
+    graph = planted.graph
+    ranking = graph.matrix(torch.rand(graph.n_edges, generator=torch.Generator().manual_seed(0)))
+    schedule = BUDGETS["auto"].gates["cf"]
+    found = GateSearch(planted, gates, ranking, NO_SPREAD, [3], schedule, Checkpoint()).run()
+    assert set(graph.names(found.circuit(3, graph))) == PLANTED
+
+
 def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(engine, task):
     problem = problem_of(engine, task.train[:20])
     graph = problem.graph
