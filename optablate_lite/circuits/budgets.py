@@ -132,13 +132,14 @@ def _our_gates(
 def _at_a_high_rate(gates: Mapping[str, GateSchedule]) -> dict[str, GateSchedule]:
     """Let the logits move four times as fast, so that a short search trades more edges.
 
-    Optimal ablation keeps the lower rate, with which its constants' steps were chosen.
+    Zero ablation keeps the lower rate, since the higher one leaves a larger gap there. So does optimal
+    ablation, whose constants' steps were chosen with it.
     """
     faster = {
-        ablation: replace(schedule, rates=((10.0, 1.0),), last_rate_share=0.15)
-        for ablation, schedule in gates.items()
+        ablation: replace(gates[ablation], rates=((10.0, 1.0),), last_rate_share=0.15)
+        for ablation in ("mean", "resample", "cf")
     }
-    return faster | {"optimal": gates["optimal"]}
+    return dict(gates) | faster
 
 
 def _ranking(halving_steps: int) -> GateSchedule:

@@ -207,6 +207,12 @@ def test_the_default_schedule_finds_a_planted_circuit_from_a_random_start(plante
     assert set(graph.names(found.circuit(3, graph))) == PLANTED
 
 
+@pytest.mark.parametrize("budget", ["auto", "quick"])
+def test_zero_and_optimal_ablation_keep_the_lower_rate(budget):
+    rates = {ablation: schedule.rate_at(0.0) for ablation, schedule in BUDGETS[budget].gates.items()}
+    assert rates == {"zero": 0.25, "optimal": 0.25, "mean": 1.0, "resample": 1.0, "cf": 1.0}
+
+
 def test_acdc_drops_what_a_plain_loop_of_whole_runs_drops(engine, task):
     problem = problem_of(engine, task.train[:20])
     graph = problem.graph
